@@ -1,0 +1,21 @@
+"""Pretrained convolutional networks as Linen modules, which can be cut at any stage."""
+
+from jaxcovid.backbones.base import Backbone, Variables
+from jaxcovid.backbones.extraction import compile_inference, extractor
+from jaxcovid.backbones.layers import Layers
+from jaxcovid.backbones.registry import REGISTRY, lookup, register_backbone
+from jaxcovid.backbones.weights import load, locate_weights, variables_of
+
+__all__ = [
+    "REGISTRY",
+    "Backbone",
+    "Layers",
+    "Variables",
+    "compile_inference",
+    "extractor",
+    "load",
+    "locate_weights",
+    "lookup",
+    "register_backbone",
+    "variables_of",
+]

@@ -1,0 +1,50 @@
+"""Each backbone's name, network, weights and their licence."""
+
+from dataclasses import dataclass
+
+from jaxcovid.backbones.base import Backbone
+from jaxcovid.backbones.inception import InceptionV3
+from jaxcovid.backbones.mobile import EfficientNetB0, MobileNetV1, MobileNetV2
+from jaxcovid.backbones.resnet import ResNet
+from jaxcovid.backbones.vgg import VGG
+from jaxcovid.errors import InputError
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A network, with the normalisation of the weights in `timm/<timm_name>` on the hub."""
+
+    module: Backbone
+    timm_name: str
+    licence: str
+
+
+HALF = (0.5, 0.5, 0.5)
+
+_BUILT_IN = {
+    "vgg16": Entry(VGG(), "vgg16.tv_in1k", "BSD-3-Clause"),
+    "vgg19": Entry(VGG(depths=(2, 2, 4, 4, 4)), "vgg19.tv_in1k", "BSD-3-Clause"),
+    "inception_v3": Entry(InceptionV3(HALF, HALF), "inception_v3.tv_in1k", "Apache-2.0"),
+    "mobilenet_v1": Entry(
+        MobileNetV1(HALF, HALF), "mobilenetv1_100.ra4_e3600_r224_in1k", "Apache-2.0"
+    ),
+    "mobilenet_v2": Entry(MobileNetV2(), "mobilenetv2_100.ra_in1k", "Apache-2.0"),
+    "efficientnet_b0": Entry(EfficientNetB0(), "efficientnet_b0.ra_in1k", "Apache-2.0"),
+    "resnet50": Entry(ResNet(), "resnet50.a1_in1k", "Apache-2.0"),
+}
+REGISTRY = dict(_BUILT_IN)
+
+
+def lookup(name: str) -> Entry:
+    if name not in REGISTRY:
+        raise InputError(f"There is no backbone {name!r}. Choose from: {', '.join(REGISTRY)}.")
+    return REGISTRY[name]
+
+
+def register_backbone(
+    name: str, module: Backbone, *, timm_name: str = "", licence: str = ""
+) -> None:
+    """Make a backbone known to recipes. Without `timm_name` or a weights file it starts at random."""
+    if name in _BUILT_IN:
+        raise ValueError(f"{name!r} is a built-in backbone: choose another name")
+    REGISTRY[name] = Entry(module, timm_name, licence)

@@ -1,0 +1,27 @@
+"""Convolution, pooling and normalisation: the only code that knows the hardware."""
+
+from jaxcovid.ops.compilation import keep_compiled_programs
+from jaxcovid.ops.convolution import conv, matmul, prepare_kernel
+from jaxcovid.ops.hardware import FLOAT32, STOCK, Policy, Precision, choose_policy
+from jaxcovid.ops.normalisation import Batch
+from jaxcovid.ops.pooling import average_pool, max_pool, pool_to_grid
+from jaxcovid.ops.scheduling import chain, images_per_call, streams
+
+__all__ = [
+    "FLOAT32",
+    "STOCK",
+    "Batch",
+    "Policy",
+    "Precision",
+    "average_pool",
+    "chain",
+    "choose_policy",
+    "conv",
+    "images_per_call",
+    "keep_compiled_programs",
+    "matmul",
+    "max_pool",
+    "pool_to_grid",
+    "prepare_kernel",
+    "streams",
+]

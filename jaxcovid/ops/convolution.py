@@ -1,0 +1,75 @@
+"""One convolution function, which picks the fastest path for the shape and the device."""
+
+import jax
+import jax.numpy as jnp
+
+from jaxcovid.ops.depthwise import depthwise
+from jaxcovid.ops.hardware import FLOAT32, Policy
+from jaxcovid.ops.windows import Pair, pad
+from jaxcovid.ops.winograd import transform_kernel, winograd
+
+# Below these, Winograd's transforms cost more than the products that they save.
+WINOGRAD_MIN_CHANNELS = {2: 128, 4: 32}
+WINOGRAD_MIN_SIDE = 10
+
+
+def matmul(x: jax.Array, weights: jax.Array, policy: Policy = FLOAT32) -> jax.Array:
+    """`x[..., inputs] @ weights[inputs, outputs]`."""
+    flat = jnp.matmul(
+        x.reshape(-1, x.shape[-1]).astype(policy.operands),
+        weights.astype(policy.operands),
+        precision=policy.precision,
+        preferred_element_type=policy.activations,
+    )
+    return flat.reshape(*x.shape[:-1], -1)
+
+
+def conv(
+    x: jax.Array,
+    kernel: jax.Array,
+    *,
+    stride: int = 1,
+    padding: Pair = (0, 0),
+    policy: Policy = FLOAT32,
+) -> jax.Array:
+    """Convolve `x[batch, height, width, channels]`, zero-padded on both sides.
+
+    `kernel` is `[rows, columns, inputs, outputs]`, or what `prepare_kernel` made of that.
+    A kernel of one input channel on a wider `x` is depthwise.
+    """
+    kernel = prepare_kernel(kernel, x.shape, stride=stride, policy=policy)
+    if kernel.ndim == 3:
+        return winograd(x, kernel, padding)
+    groups = x.shape[-1] // kernel.shape[2]
+    if policy.cpu_paths and groups > 1:
+        return depthwise(x, kernel, stride, padding)
+    if policy.cpu_paths and kernel.shape[:2] == (1, 1):
+        return matmul(pad(x, padding)[:, ::stride, ::stride], kernel[0, 0], policy)
+    return jax.lax.conv_general_dilated(
+        x.astype(kernel.dtype),
+        kernel,
+        (stride, stride),
+        [(side, side) for side in padding],
+        dimension_numbers=("NHWC", "HWIO", "NHWC"),
+        feature_group_count=groups,
+        precision=policy.precision,
+    )
+
+
+def prepare_kernel(
+    kernel: jax.Array, shape: tuple[int, ...], *, stride: int = 1, policy: Policy = FLOAT32
+) -> jax.Array:
+    """The part of `conv` that needs only the input's shape: do it once for fixed weights."""
+    if kernel.ndim == 3:
+        return kernel
+    if not policy.cpu_paths or kernel.shape[:2] == (1, 1):
+        return kernel.astype(policy.operands)
+    # The larger tile magnifies rounding too much for bfloat16.
+    tile = 2 if policy.bfloat16 else 4
+    if (
+        (*kernel.shape[:2], stride) == (3, 3, 1)
+        and min(kernel.shape[2:]) >= WINOGRAD_MIN_CHANNELS[tile]
+        and min(shape[1:3]) >= WINOGRAD_MIN_SIDE
+    ):
+        return transform_kernel(kernel, tile).astype(policy.operands)
+    return kernel

@@ -1,0 +1,37 @@
+"""A training batch, and statistics over it that ignore padding rows and span devices."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+
+class Batch(NamedTuple):
+    """What layers need to know in training. Passing None in its place means inference.
+
+    Attributes:
+        mask: 1 for a real row, 0 for padding.
+        keys: A random key for each row, so that draws do not depend on the device count.
+        axis_name: The device axis that the batch is spread over.
+        rate: The weight of this batch in running averages.
+    """
+
+    mask: jax.Array
+    keys: jax.Array | None = None
+    axis_name: str | None = None
+    rate: jax.Array | float = 0.1
+
+    def moments(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Mean and variance of each channel."""
+        rows = x.astype(jnp.float32).reshape(len(x), -1, x.shape[-1])
+        mean = self._average(rows)
+        return mean, self._average(jnp.square(rows - mean))
+
+    def blend(self, running: jax.Array, observed: jax.Array) -> jax.Array:
+        return running + self.rate * (observed - running)
+
+    def _average(self, rows: jax.Array) -> jax.Array:
+        total, count = (rows.mean(1) * self.mask[:, None]).sum(0), self.mask.sum()
+        if self.axis_name is not None:
+            total, count = jax.lax.psum((total, count), self.axis_name)
+        return total / jnp.maximum(count, 1)

@@ -1,0 +1,60 @@
+"""Pooling of `[batch, height, width, channels]`."""
+
+import functools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxcovid.ops.hardware import FLOAT32, Policy
+from jaxcovid.ops.windows import pad, taps
+
+
+def max_pool(
+    x: jax.Array, size: int, *, stride: int, padding: int = 0, policy: Policy = FLOAT32
+) -> jax.Array:
+    return _pool(x, jax.lax.max, -np.inf, size, stride, padding, policy)
+
+
+def average_pool(
+    x: jax.Array, size: int, *, stride: int, padding: int = 0, policy: Policy = FLOAT32
+) -> jax.Array:
+    """The mean of each window, with the padding's zeros counted."""
+    return _pool(x, jax.lax.add, 0.0, size, stride, padding, policy) / size**2
+
+
+def pool_to_grid(x: jax.Array, cells: int) -> jax.Array:
+    """Average to at most `cells` x `cells` in float32, weighting each pixel by its area in a cell.
+
+    0 cells leaves the size as it is.
+    """
+    x = x.astype(jnp.float32)
+    for axis in (1, 2):
+        size = x.shape[axis]
+        if 0 < cells < size:
+            edges = np.arange(cells + 1) * size / cells
+            covered = np.clip(edges[:, None] - np.arange(size), 0, 1)
+            weights = (np.diff(covered, axis=0) * cells / size).astype(np.float32)
+            flat = x.reshape(-1, size, int(np.prod(x.shape[axis + 1 :])))
+            flat = jnp.matmul(weights[None].repeat(len(flat), 0), flat, precision=FLOAT32.precision)
+            x = flat.reshape(*x.shape[:axis], cells, *x.shape[axis + 1 :])
+    return x
+
+
+def _pool(
+    x: jax.Array,
+    combine: Callable[[jax.Array, jax.Array], jax.Array],
+    identity: float,
+    size: int,
+    stride: int,
+    padding: int,
+    policy: Policy,
+) -> jax.Array:
+    if policy.cpu_paths:
+        padded = pad(x, (padding, padding), identity)
+        return functools.reduce(combine, taps(padded, (size, size), stride))
+    sides = ((0, 0), (padding, padding), (padding, padding), (0, 0))
+    return jax.lax.reduce_window(
+        x, identity, combine, (1, size, size, 1), (1, stride, stride, 1), sides
+    )

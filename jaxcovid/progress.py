@@ -1,0 +1,78 @@
+"""Messages and progress bars, on stderr."""
+
+import contextlib
+import functools
+import logging
+import time
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from rich.console import Console
+
+log = logging.getLogger("jaxcovid")
+
+# A log file gets a line this often, where a terminal gets a bar.
+SECONDS_PER_LINE = 15
+
+
+class _Stderr(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = f"{record.levelname.title()}: " if record.levelno >= logging.WARNING else ""
+        _console().print(printable(prefix + record.getMessage()), soft_wrap=True)
+
+
+log.addHandler(_Stderr())
+log.setLevel(logging.INFO)
+log.propagate = False
+
+
+def printable(text: str) -> str:
+    """Text with its control characters spelled out, so that a file name cannot drive a terminal."""
+    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
+
+
+@contextlib.contextmanager
+def bar(title: str, images: int) -> Iterator[Callable[..., None]]:
+    """Yields `advance(images, note="")`, and shows images/s and the time left."""
+    from rich import progress
+
+    console, start = _console(), time.monotonic()
+    shown = log.isEnabledFor(logging.INFO)
+    live = progress.Progress(
+        progress.TextColumn("{task.description}", markup=False),
+        progress.BarColumn(bar_width=20),
+        progress.TextColumn("{task.fields[status]}", markup=False),
+        console=console,
+        transient=True,
+        redirect_stdout=False,
+        refresh_per_second=4,
+        disable=not (shown and console.is_terminal),
+    )
+    task = live.add_task(printable(title), total=images, status="starting")
+    done, last_line, last_note = 0, start, ""
+
+    def advance(count: int, note: str = "") -> None:
+        nonlocal done, last_line, last_note
+        now, done, last_note = time.monotonic(), done + count, note or last_note
+        rate = done / max(now - start, 1e-9)
+        minutes, seconds = divmod(round((images - done) / max(rate, 1e-9)), 60)
+        status = f"{rate:,.0f} images/s, {minutes}:{seconds:02} left  {last_note}".strip()
+        live.update(task, completed=done, status=status)
+        if not console.is_terminal and now - last_line > SECONDS_PER_LINE:
+            last_line = now
+            log.info("%s: %.0f%%, %s", title, 100 * done / images, status)
+
+    with contextlib.nullcontext() if live.disable else live:
+        yield advance
+    if done:
+        elapsed = time.monotonic() - start
+        summary = f"{done:,} images in {elapsed:.1f} s, {done / elapsed:,.0f} images/s  {last_note}"
+        log.info("%s: %s", title, summary.strip())
+
+
+@functools.cache
+def _console() -> "Console":
+    from rich.console import Console
+
+    return Console(stderr=True, markup=False, highlight=False, emoji=False)
