@@ -1,0 +1,70 @@
+"""Fixed rules to compare the integrals with: `scores[members, ..., classes] -> [..., classes]`."""
+
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+# The Gompertz rank of a score of 0, which a class outside a member's top k also gets.
+WORST_RANK = 1 - math.exp(-1)
+
+
+@jax.jit
+def mean(scores: Any) -> jax.Array:
+    return jnp.mean(scores, axis=0)
+
+
+@jax.jit
+def weighted_mean(scores: Any, weights: Any) -> jax.Array:
+    weights = jnp.asarray(weights)
+    return jnp.tensordot(weights / weights.sum(), scores, 1, precision="highest")
+
+
+@jax.jit
+def product(scores: Any) -> jax.Array:
+    """The product's n-th root, which ranks the classes alike and does not underflow."""
+    return jnp.exp(jnp.log(scores).mean(0))
+
+
+@jax.jit
+def maximum(scores: Any) -> jax.Array:
+    return jnp.max(scores, axis=0)
+
+
+@jax.jit
+def minimum(scores: Any) -> jax.Array:
+    return jnp.min(scores, axis=0)
+
+
+@jax.jit
+def median(scores: Any) -> jax.Array:
+    return jnp.median(scores, axis=0)
+
+
+@jax.jit
+def majority_vote(scores: Any) -> jax.Array:
+    """Each class's share of the votes. A member whose top classes tie splits its vote."""
+    top = scores == jnp.max(scores, axis=-1, keepdims=True)
+    return (top / top.sum(-1, keepdims=True)).mean(0)
+
+
+@functools.partial(jax.jit, static_argnames="top_k")
+def gompertz(scores: Any, *, top_k: int = 2) -> jax.Array:
+    """Gompertz fuzzy rank (Kundu et al. 2021), turned so that higher is better.
+
+    Their cost is `sum(rank) * (1 - mean(p))` with `rank = 1 - exp(-exp(-2 p))`, and p = 0 for a
+    class outside a member's top k. The result is 1 less that cost as a share of the worst.
+    """
+    threshold = jax.lax.top_k(scores, min(top_k, scores.shape[-1]))[0][..., -1:]
+    kept = jnp.where(scores >= threshold, scores, 0)
+    ranks = -jnp.expm1(-jnp.exp(-2 * kept))
+    return jnp.maximum(1 - ranks.mean(0) / WORST_RANK * (1 - kept.mean(0)), 0)
+
+
+@jax.jit
+def stacking(scores: Any, weights: Any, bias: Any) -> jax.Array:
+    """Logistic regression on all the scores, with `weights[members, classes, classes]`."""
+    logits = jnp.einsum("m...c,mcd->...d", scores, weights, precision="highest")
+    return jax.nn.softmax(logits + bias)

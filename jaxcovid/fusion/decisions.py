@@ -1,0 +1,44 @@
+"""From fused scores to classes and probabilities."""
+
+from typing import Any
+
+import numpy as np
+
+
+def decide(fused: Any, scores: Any = None) -> np.ndarray:
+    """The winning class of each row of `fused[..., classes]`.
+
+    A tie goes to the higher mean of `scores[members, ..., classes]`. If that ties too, a seeded
+    draw settles it: the order of the classes never does.
+
+    Example:
+        >>> int(decide([0.5, 0.5], [[0.4, 0.6], [0.5, 0.5]]))
+        1
+    """
+    leaders = _leaders(np.asarray(fused))
+    if scores is not None:
+        mean = np.asarray(scores).mean(0, dtype=np.float64)
+        leaders = _leaders(np.where(leaders, mean, -np.inf))
+    winners = np.array(leaders.argmax(-1))
+    tied = leaders.sum(-1) > 1
+    draws = np.random.default_rng(0).random((int(tied.sum()), leaders.shape[-1]))
+    winners[tied] = np.where(leaders[tied], draws, -1).argmax(-1)
+    return winners
+
+
+def accuracy(fused: Any, labels: Any, scores: Any = None) -> float:
+    """The fraction of rows that `decide` gets right."""
+    return float(np.mean(decide(fused, scores) == np.asarray(labels)))
+
+
+def normalise(fused: Any) -> np.ndarray:
+    """Rows scaled to sum to 1, which neither integral's do. A row of zeros becomes uniform."""
+    values = np.asarray(fused, np.float64)
+    values = np.where(values.any(-1, keepdims=True), values, 1)
+    return values / values.sum(-1, keepdims=True)
+
+
+def _leaders(values: np.ndarray) -> np.ndarray:
+    if np.isnan(values).any():
+        raise ValueError("cannot choose a class from scores that are NaN")
+    return values == values.max(-1, keepdims=True)
