@@ -1,0 +1,121 @@
+"""Labelled images that have been read and checked, with the groups that a split must respect."""
+
+import collections
+import dataclasses
+import functools
+from dataclasses import dataclass
+
+import numpy as np
+
+from jaxcovid.data import duplicates, splits
+from jaxcovid.data.manifest import Collection, Example, LeftOut
+from jaxcovid.data.pixels import PixelCache
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """Attributes:
+    facts: A `pixels.FACTS` record for each example.
+    unreadable: Files that were meant as images and could not be read.
+    left_out: Everything else that was passed over, each with its reason.
+    """
+
+    examples: list[Example]
+    facts: np.ndarray
+    classes: list[str]
+    cache: PixelCache
+    unreadable: list[LeftOut]
+    left_out: list[LeftOut]
+    warnings: list[str]
+
+    def __len__(self) -> int:
+        return len(self.examples)
+
+    @functools.cached_property
+    def labels(self) -> np.ndarray:
+        index = {name: number for number, name in enumerate(self.classes)}
+        return np.array([index[example.label] for example in self.examples], np.int32)
+
+    @functools.cached_property
+    def copies(self) -> np.ndarray:
+        """A number that each image shares with its copies."""
+        return duplicates.find_groups(self.facts["fingerprint"])
+
+    def column(self, name: str) -> np.ndarray:
+        return np.array([getattr(example, name) for example in self.examples], object)
+
+    def groups(self, with_copies: bool = True) -> np.ndarray:
+        """A number that each image shares with all that must stay on its side of a split."""
+        same_file = np.unique(self.facts["key"], axis=0, return_inverse=True)[1].ravel()
+        return splits.join_groups(self.copies if with_copies else same_file, self.column("patient"))
+
+    def with_splits(self, assigned: np.ndarray) -> list[Example]:
+        return [e._replace(split=split) for e, split in zip(self.examples, assigned, strict=True)]
+
+    def copy_sets(self) -> list[list[Example]]:
+        sets = collections.defaultdict(list)
+        for example, number in zip(self.examples, self.copies, strict=True):
+            sets[number].append(example)
+        return [members for members in sets.values() if len(members) > 1]
+
+    def keys(self, rows: np.ndarray) -> list[bytes]:
+        return [key.tobytes() for key in self.facts["key"][rows]]
+
+    def load(self, rows: np.ndarray) -> None:
+        """Make these rows' pixels available on this host."""
+        self.cache.ensure(self.keys(rows), [self.examples[row].path for row in rows])
+
+    def pixels(self, rows: np.ndarray) -> np.ndarray:
+        return self.cache.take(self.keys(rows))
+
+    def without(self, dropped: np.ndarray, reason: str) -> "Dataset":
+        gone = [LeftOut(self.examples[row].path, reason) for row in np.flatnonzero(dropped)]
+        return dataclasses.replace(
+            self,
+            examples=[self.examples[row] for row in np.flatnonzero(~dropped)],
+            facts=self.facts[~dropped],
+            left_out=self.left_out + gone,
+        )
+
+
+def assemble(
+    collection: Collection, facts: np.ndarray, failures: dict[int, str], cache: PixelCache
+) -> Dataset:
+    """A data set from a collection and the scan of its files."""
+    unreadable = [
+        LeftOut(collection.examples[i].path, cause) for i, cause in sorted(failures.items())
+    ]
+    left_out, warnings = list(collection.left_out), list(collection.warnings)
+    kept: dict[tuple[object, ...], int] = {}
+    for index, example in enumerate(collection.examples):
+        if index in failures:
+            continue
+        # A row listed twice, or the second tree that some downloads nest inside the first.
+        identity = (facts["key"][index].tobytes(), example.path.rsplit("/", 1)[-1], *example[1:])
+        first = kept.setdefault(identity, index)
+        if first != index:
+            if len(example.path) < len(collection.examples[first].path):
+                kept[identity], example = index, collection.examples[first]
+            left_out.append(LeftOut(example.path, "the same file again"))
+    rows = sorted(kept.values())
+    examples = _with_dicom_patients([collection.examples[i] for i in rows], facts[rows], warnings)
+    classes = sorted({example.label for example in examples})
+    for name in sorted({example.label for example in collection.examples} - set(classes)):
+        warnings.append(f"Class {name!r} has no readable image.")
+    return Dataset(examples, facts[rows], classes, cache, unreadable, left_out, warnings)
+
+
+def _with_dicom_patients(
+    examples: list[Example], facts: np.ndarray, warnings: list[str]
+) -> list[Example]:
+    """Fill in unknown patients from DICOM headers, under numbers that say nothing of the ids."""
+    ids = facts["patient"].tolist()
+    counts = collections.Counter(filter(None, ids))
+    if len(counts) == 1 and counts.total() > 1:
+        warnings.append("All DICOM files carry one patient id, which is taken for a placeholder.")
+        return examples
+    names = {digest: f"dicom-{number}" for number, digest in enumerate(counts, 1)}
+    return [
+        example._replace(patient=example.patient or names.get(digest, ""))
+        for example, digest in zip(examples, ids, strict=True)
+    ]

@@ -1,0 +1,72 @@
+"""Finding one radiograph under several names, even resized, recompressed or brightened.
+
+A fingerprint holds the signs of an image's 32 x 32 lowest cosine frequencies. All chests share
+the coarsest few; the rest are ribs, vessels and markers, which belong to one exposure.
+"""
+
+import functools
+from collections.abc import Iterator
+
+import numpy as np
+
+FREQUENCIES = 32
+BITS = FREQUENCIES**2
+BYTES = BITS // 8
+# Measured on real radiographs: see docs/data.md.
+MIN_AGREEMENT = 0.75
+BLOCK = 2048
+
+
+def fingerprints(pixels: np.ndarray) -> np.ndarray:
+    """uint8 `[images, size, size]` to uint8 `[images, BYTES]`."""
+    basis = _cosines(pixels.shape[-1])
+    spectrum = basis @ pixels.astype(np.float32) @ basis.T
+    return np.packbits(spectrum.reshape(len(pixels), BITS) > 0, axis=1)
+
+
+def find_groups(prints: np.ndarray) -> np.ndarray:
+    """For each image, a group number that it shares with its copies."""
+    groups = np.arange(len(prints))
+    for rows, columns in _matches(prints, None):
+        new = groups[rows] != groups[columns]
+        if new.any():
+            groups = connect(len(prints), groups[rows[new]], groups[columns[new]])[groups]
+    return groups
+
+
+def find_among(prints: np.ndarray, known: np.ndarray) -> np.ndarray:
+    """For each image, whether a copy of it is among the known ones."""
+    found = np.zeros(len(prints), bool)
+    for rows, _ in _matches(prints, known):
+        found[rows] = True
+    return found
+
+
+def connect(nodes: int, first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """Each node's component in the graph with these edges."""
+    from scipy.sparse import coo_array, csgraph
+
+    graph = coo_array((np.ones(len(first), bool), (first, second)), shape=(nodes, nodes))
+    return csgraph.connected_components(graph, directed=False)[1]
+
+
+def _matches(prints: np.ndarray, others: np.ndarray | None) -> Iterator[tuple[np.ndarray, ...]]:
+    """Index pairs that match, a block at a time. With no others, each pair of `prints` once."""
+    against = prints if others is None else others
+    for start in range(0, len(prints), 4 * BLOCK):
+        left = _signs(prints[start : start + 4 * BLOCK])
+        for offset in range(start if others is None else 0, len(against), BLOCK):
+            agreement = left @ _signs(against[offset : offset + BLOCK]).T
+            pairs = np.flatnonzero(agreement >= BITS * (2 * MIN_AGREEMENT - 1))
+            rows, columns = np.divmod(pairs, agreement.shape[1])
+            yield start + rows, offset + columns
+
+
+def _signs(prints: np.ndarray) -> np.ndarray:
+    return (np.unpackbits(prints, axis=1).view(np.int8) * 2 - 1).astype(np.float32)
+
+
+@functools.cache
+def _cosines(size: int) -> np.ndarray:
+    positions = (np.arange(size) + 0.5) / size
+    return np.cos(np.pi * np.outer(np.arange(FREQUENCIES), positions)).astype(np.float32)

@@ -1,0 +1,52 @@
+"""One row for each image, and the record of what was left out on the way."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from jaxcovid.data import tables
+
+TRAIN, VALIDATION, TEST = SPLITS = ("train", "validation", "test")
+SPLIT_NAMES = {
+    **dict.fromkeys(("train", "training", "trainset", "trainingset"), TRAIN),
+    **dict.fromkeys(("val", "valid", "validation", "dev", "valset", "validationset"), VALIDATION),
+    **dict.fromkeys(("test", "testing", "testset", "holdout"), TEST),
+}
+
+
+class Example(NamedTuple):
+    """An image and what is known of it. Empty text means unknown."""
+
+    path: str
+    label: str
+    patient: str = ""
+    source: str = ""
+    split: str = ""
+
+
+class LeftOut(NamedTuple):
+    path: str
+    reason: str
+
+
+@dataclass
+class Collection:
+    """What one DATA argument holds."""
+
+    examples: list[Example] = field(default_factory=list)
+    left_out: list[LeftOut] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+
+def split_named(name: str) -> str:
+    """The split that a folder name or a cell means, or ""."""
+    return SPLIT_NAMES.get(tables.column_key(name), "")
+
+
+def write_manifest(path: Path, examples: Iterable[Example]) -> None:
+    tables.write_csv(path, [Example._fields, *examples])
+
+
+def write_left_out(path: Path, items: Iterable[LeftOut]) -> None:
+    tables.write_csv(path, [LeftOut._fields, *items])
