@@ -1,0 +1,3 @@
+from jaxcovid.cli import main
+
+main()

@@ -1,0 +1,38 @@
+"""The `jaxcovid` command: arguments and printing, nothing else."""
+
+import os
+import sys
+from collections.abc import Sequence
+
+from jaxcovid.errors import InputError
+
+INTERRUPTED = 130
+
+
+def run(arguments: Sequence[str]) -> int:
+    """The exit status: 0 done, 1 some inputs failed, 2 a wrong call or unusable input."""
+    from cyclopts import CycloptsError
+
+    from jaxcovid.cli.commands import app
+    from jaxcovid.progress import printable
+
+    try:
+        return app(list(arguments), exit_on_error=False, print_error=False) or 0
+    except CycloptsError as error:
+        message = f"{error} See `jaxcovid --help`."
+    except InputError as error:
+        message = str(error)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except OSError as error:
+        message = f"{error.filename}: {error.strerror}." if error.filename else str(error)
+    except KeyboardInterrupt:
+        print("Interrupted. The same command resumes a run.", file=sys.stderr)
+        return INTERRUPTED
+    print(f"Error: {printable(message)}", file=sys.stderr)
+    return 2
+
+
+def main() -> None:
+    sys.exit(run(sys.argv[1:]))

@@ -1,0 +1,297 @@
+"""Each command's arguments. The work is imported inside them, so that `--help` is quick."""
+
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import App, Parameter
+
+from jaxcovid import __version__
+from jaxcovid.errors import InputError
+
+app = App(
+    name="jaxcovid",
+    help="From chest X-rays to a fused, honestly evaluated model. For research, not diagnosis.",
+    version=__version__,
+    default_parameter=Parameter(negative=(), show_default=False),
+    result_action="return_value",
+    suppress_keyboard_interrupt=False,
+)
+
+Data = Annotated[
+    list[str], Parameter(help="Folders, zips, label files, `tfds:NAME` or `kaggle:OWNER/NAME`.")
+]
+ModelPath = Annotated[Path, Parameter(help="A run folder, or its model/.")]
+Recipe = Annotated[
+    str, Parameter(help="A name from `jaxcovid recipes`, or a TOML file. Default: fast.")
+]
+Settings = Annotated[
+    tuple[str, ...], Parameter(name="--set", help="KEY=VALUE: change a recipe key. Repeatable.")
+]
+ClassMap = Annotated[
+    tuple[str, ...],
+    Parameter(name="--map", help="OLD=NEW: rename or merge a class. OLD= drops it. Repeatable."),
+]
+Plugins = Annotated[
+    tuple[Path, ...],
+    Parameter(name="--plugin", help="A Python file that registers your own parts. Repeatable."),
+]
+Json = Annotated[bool, Parameter(name="--json", help="Print the result as one JSON object.")]
+Skip = Annotated[bool, Parameter(help="Leave out the files that cannot be read, and go on.")]
+Results = Annotated[Path | None, Parameter(help="A new folder for the results.")]
+
+
+@app.command(sort_key=0)
+def demo(*, out: Path = Path("runs/demo"), as_json: Json = False) -> int:
+    """Run the whole job on synthetic phantoms, in about a minute.
+
+    Args:
+        out: The run folder. Default: runs/demo.
+    """
+    from jaxcovid.cli import printing
+    from jaxcovid.pipeline.demo import demo
+
+    printing.show(demo(out), as_json, printing.metrics, out)
+    command = f"{printing.own_command()} train YOUR_FOLDER --out runs/mine"
+    print(
+        f"\nNow on your own X-rays, with a subfolder for each class:\n  {command}",
+        file=sys.stderr if as_json else sys.stdout,
+    )
+    return 0
+
+
+@app.command(sort_key=1)
+def train(
+    data: Data,
+    /,
+    *,
+    out: Path,
+    recipe: Recipe = "fast",
+    settings: Settings = (),
+    classes: ClassMap = (),
+    skip_unreadable: Skip = False,
+    overwrite: bool = False,
+    distributed: bool = False,
+    coordinator: str | None = None,
+    processes: int | None = None,
+    process: int | None = None,
+    as_json: Json = False,
+) -> int:
+    """Train, fuse and evaluate a model. The same command again resumes it.
+
+    Args:
+        out: The run folder.
+        overwrite: Replace a run of another recipe or other data in that folder.
+        distributed: Train on all the hosts of a SLURM, MPI or Kubernetes job, or of a TPU pod.
+        coordinator: HOST:PORT of process 0, to start several hosts by hand.
+        processes: The number of hosts.
+        process: This host's number, from 0.
+    """
+    from jaxcovid.cli import printing
+    from jaxcovid.training import hosts
+
+    if distributed or (coordinator, processes, process) != (None, None, None):
+        hosts.join(coordinator, processes, process)
+    from jaxcovid.pipeline.train import train
+
+    overrides = [*settings, *["data.skip_unreadable=true"] * skip_unreadable]
+    with hosts.watching():
+        metrics = train(
+            data, out, recipe, overrides=overrides, classes=_mapping(classes), overwrite=overwrite
+        )
+    if hosts.is_leader():
+        printing.show(metrics, as_json, printing.metrics, out)
+    return 0
+
+
+@app.command(sort_key=2)
+def evaluate(
+    model: ModelPath,
+    data: Data,
+    /,
+    *,
+    out: Results = None,
+    classes: ClassMap = (),
+    split: str | None = None,
+    keep_seen: bool = False,
+    skip_unreadable: Skip = False,
+    plugins: Plugins = (),
+    as_json: Json = False,
+) -> int:
+    """Score a model on labelled images that it was not trained on.
+
+    Args:
+        split: Score only this one of the collection's own splits.
+        keep_seen: Also score the images that the model was trained on.
+    """
+    from jaxcovid.cli import printing
+    from jaxcovid.pipeline.evaluate import evaluate
+    from jaxcovid.pipeline.model_files import load
+
+    metrics = evaluate(
+        load(model, plugins=plugins),
+        data,
+        out,
+        classes=_mapping(classes),
+        split=split,
+        keep_seen=keep_seen,
+        skip_unreadable=skip_unreadable,
+    )
+    printing.show(metrics, as_json, printing.metrics, out)
+    return int(metrics["unreadable"] > 0)
+
+
+@app.command(sort_key=3)
+def predict(
+    model: ModelPath,
+    paths: list[str],
+    /,
+    *,
+    out: Path | None = None,
+    cam: Path | None = None,
+    plugins: Plugins = (),
+) -> int:
+    """Write one CSV row for each image.
+
+    Args:
+        paths: Images, or folders or zips of them.
+        out: The CSV file. Default: standard output.
+        cam: A new folder for Grad-CAM pictures.
+    """
+    from jaxcovid import storage
+    from jaxcovid.data import tables
+    from jaxcovid.pipeline import predict as steps
+    from jaxcovid.pipeline.model_files import load
+    from jaxcovid.progress import log
+
+    loaded, files = load(model, plugins=plugins), steps.expand(paths)
+    if out:
+        steps.require_replaceable(out)
+    cam = cam and storage.output_folder(cam, "cam")
+    predictions = loaded.predict(files, strict=False)
+    text = tables.to_csv(steps.prediction_rows(files, predictions))
+    if out:
+        storage.write_text(out, text)
+    else:
+        sys.stdout.buffer.write(text.encode(errors="surrogateescape"))
+    if cam:
+        steps.write_cams(loaded, files, predictions, cam)
+    if failed := sum(map(bool, predictions.errors)):
+        log.warning("%d of %d files could not be read. See the error column.", failed, len(files))
+    return int(failed > 0)
+
+
+@app.command(sort_key=4)
+def fuse(
+    scores: list[Path],
+    /,
+    *,
+    labels: Path | None = None,
+    fit: Annotated[tuple[Path, ...], Parameter(consume_multiple=True)] = (),
+    fit_labels: Path | None = None,
+    rule: tuple[str, ...] = (),
+    plugins: Plugins = (),
+    out: Results = None,
+    as_json: Json = False,
+) -> int:
+    """Compare fusion rules on any classifiers' scores.
+
+    Args:
+        scores: CSV or .npy files, a folder of them, or a run folder.
+        labels: The true classes, if the score files do not hold them.
+        fit: Scores of other samples to fit the rules on. Default: cross-fitting.
+        fit_labels: The true classes of those.
+        rule: A rule to compare. Repeatable. Default: all.
+    """
+    from jaxcovid.cli import printing
+    from jaxcovid.pipeline.fuse import fuse
+    from jaxcovid.pipeline.plugins import run_plugins
+
+    run_plugins(plugins)
+    result = fuse(scores, labels, fit=fit, fit_labels=fit_labels, rules=rule, out=out)
+    printing.show(result, as_json, printing.fusion, out)
+    return 0
+
+
+@app.command(sort_key=5)
+def audit(
+    data: Data,
+    /,
+    *,
+    out: Results = None,
+    recipe: Recipe = "fast",
+    settings: Settings = (),
+    classes: ClassMap = (),
+    as_json: Json = False,
+) -> int:
+    """Say what a collection holds: counts, bad files, duplicates and shortcuts."""
+    from jaxcovid.cli import printing
+    from jaxcovid.pipeline.audit import audit
+
+    result = audit(data, out, recipe=recipe, overrides=settings, classes=_mapping(classes))
+    printing.show(result, as_json, printing.audit, out)
+    return int(bool(result["rejected"]))
+
+
+@app.command(sort_key=6)
+def recipes(name: str | None = None, /) -> int:
+    """List the recipes, or print one as TOML to edit.
+
+    Args:
+        name: The recipe to print.
+    """
+    from jaxcovid.pipeline import recipes
+
+    if name:
+        print(recipes.to_toml(recipes.load_recipe(name)), end="")
+    else:
+        print("\n".join(f"{key:18}{text}" for key, text in recipes.recipes().items()))
+    return 0
+
+
+@app.command(sort_key=7)
+def export(
+    data: Data,
+    /,
+    *,
+    name: str,
+    out: Path | None = None,
+    recipe: Recipe = "fast",
+    settings: Settings = (),
+    classes: ClassMap = (),
+) -> int:
+    """Turn a collection into a TensorFlow Datasets data set, in ArrayRecord files.
+
+    Args:
+        name: Its name, for `tfds:NAME`.
+        out: The TFDS data folder. Default: TFDS_DATA_DIR, or ~/tensorflow_datasets.
+    """
+    from jaxcovid.pipeline.export import export
+    from jaxcovid.pipeline.recipes import load_recipe
+
+    print(export(data, name, load_recipe(recipe, settings, _mapping(classes)), out))
+    return 0
+
+
+@app.command(sort_key=8)
+def cache(*, clear: bool = False) -> int:
+    """Show the cache of pixels, features and compiled programs.
+
+    Args:
+        clear: Empty it. Runs and models are not touched.
+    """
+    from jaxcovid import storage
+
+    if clear:
+        storage.clear_cache()
+    print(f"{storage.cache_root()}: {storage.cache_bytes() / 1e9:.2f} GB")
+    return 0
+
+
+def _mapping(entries: Sequence[str]) -> dict[str, str]:
+    if wrong := [entry for entry in entries if "=" not in entry]:
+        raise InputError(f"--map takes OLD=NEW, or OLD= to drop a class, not {wrong[0]!r}.")
+    return {
+        old.strip(): new.strip() for old, _, new in (entry.rpartition("=") for entry in entries)
+    }

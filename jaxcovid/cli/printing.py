@@ -1,0 +1,120 @@
+"""Results on stdout, for people or as JSON."""
+
+import json
+import shutil
+import sys
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from jaxcovid.progress import printable
+from jaxcovid.report import sheets
+from jaxcovid.report.sheet import Sheet
+
+Json = Mapping[str, Any]
+MAX_LISTED = 10
+
+
+def show(
+    result: Json, as_json: bool, for_people: Callable[[Json, Path | None], None], out: Path | None
+) -> None:
+    if as_json:
+        print(json.dumps(result, indent=2, allow_nan=False))
+    else:
+        for_people(result, out)
+
+
+def metrics(result: Json, out: Path | None) -> None:
+    _line(
+        f"\nAccuracy {sheets.estimate(result)} on {result['images']:,} images, fused by {result['rule']}",
+        "bold",
+    )
+    for doubt, text in sheets.checks(result):
+        _line(f"{'!' if doubt else '-'} {text}", "yellow" if doubt else "")
+    tables = [
+        sheets.by_source(result.get("by_source", {})),
+        *sheets.protocol(result),
+        sheets.comparison(result),
+    ]
+    for sheet in tables:
+        _table(sheet)
+    _line("\nFor research, not diagnosis." + (f" Report: {out / 'report.html'}" if out else ""))
+
+
+def fusion(result: Json, out: Path | None) -> None:
+    _line(f"{result['samples']:,} samples. Fitted rules use {result['fitted_on']}.")
+    for sheet in sheets.fusion_sheets(result):
+        _table(sheet)
+    _line("")
+    for text in (*result["warnings"], *sheets.collapses(result["rules"])):
+        _line(text)
+    _line(result["fusion_verdict"], "bold")
+    if out:
+        _line(f"Tables and predictions: {out}")
+
+
+def audit(result: Json, out: Path | None) -> None:
+    _line(f"\n{result['images']:,} images, {result['patients']:,} known patients", "bold")
+    if verdict := result["shortcuts"].get("verdict"):
+        _line(verdict, "" if result["shortcuts"]["strength"] == "none" else "yellow")
+    for sheet in sheets.counts(result):
+        _table(sheet)
+    _list("files cannot be read", [f"{r['path']}: {r['reason']}" for r in result["rejected"]], None)
+    for reason in result["left_out"]:
+        _list(
+            f"left out, {reason}",
+            [r["path"] for r in result["passed_over"] if r["reason"] == reason],
+            3,
+        )
+    _list(
+        "groups of duplicates, each kept on one side",
+        [" = ".join(g) for g in result["duplicates"]],
+        MAX_LISTED,
+    )
+    _list("warnings", result["warnings"], None)
+    _line(
+        f"\nFull lists and contact_sheet.png: {out}"
+        if out
+        else "\nAdd --out DIR for full lists and a contact sheet."
+    )
+
+
+def own_command() -> str:
+    """How to call this program again from the same shell."""
+    if shutil.which("jaxcovid"):
+        return "jaxcovid"
+    return f"{sys.executable} -m jaxcovid" if sys.argv[0].endswith(".py") else sys.argv[0]
+
+
+def _list(title: str, items: list[str], limit: int | None) -> None:
+    if items:
+        _line(f"\n{len(items):,} {title}:", "bold")
+    for item in items[:limit]:
+        _line(f"  {item}")
+    if limit and len(items) > limit:
+        _line(f"  and {len(items) - limit:,} more")
+
+
+def _line(text: str, style: str = "") -> None:
+    Console().print(Text(printable(text), style), soft_wrap=True)
+
+
+def _table(sheet: Sheet) -> None:
+    if not sheet.rows:
+        return
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for index, heading in enumerate(sheet.header):
+        table.add_column(
+            Text(printable(heading)),
+            justify="left" if index < sheet.labels else "right",
+            overflow="fold",
+        )
+    for row in sheet.rows:
+        table.add_row(*(Text(printable(cell)) for cell in row))
+    _line(f"\n{sheet.title}", "bold")
+    Console(width=None if sys.stdout.isatty() else 1000).print(table)

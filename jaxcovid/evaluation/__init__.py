@@ -1,0 +1,1 @@
+"""Metrics, intervals, calibration, checks against shortcuts, and Grad-CAM."""

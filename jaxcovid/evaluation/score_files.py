@@ -1,0 +1,188 @@
+"""Classifiers' scores as people save them, read into one array."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from jaxcovid.data import tables
+from jaxcovid.errors import InputError
+
+ID_HEADINGS = ("path", "id", "imageid", "sampleid", "filename", "file", "image", "sample", "name")
+LABEL_HEADINGS = (
+    "label",
+    "truelabel",
+    "labels",
+    "ytrue",
+    "y",
+    "target",
+    "truth",
+    "trueclass",
+    "class",
+)
+# Index columns that pandas and spreadsheets add, and columns that are not scores.
+IGNORED = re.compile(
+    r"|unnamed\d*|index|level0|prediction|predicted|pred|ypred|error|patient|source|split"
+)
+WIDE = re.compile(r"(.+?)[_ .-]class[_ ]?(.+)", re.IGNORECASE)
+CLASS_PREFIX = re.compile(r"(?:p|prob|score)_|class[_ ]?(?=\d+$)", re.IGNORECASE)
+MAX_TITLE_ROWS = 10
+
+
+@dataclass(frozen=True)
+class ScoreFile:
+    """What one file holds. `classes` is None where its columns have no names."""
+
+    path: Path
+    members: dict[str, np.ndarray]
+    classes: list[str] | None = None
+    ids: list[str] | None = None
+    labels: list[str] | None = None
+
+
+def read_score_file(path: Path) -> ScoreFile:
+    if path.suffix.lower() == ".npy":
+        array = _load_array(path)
+        if array.ndim not in (2, 3) or array.dtype.kind not in "buif":
+            raise InputError(f"{path} must hold numbers as [samples, classes], not {array.shape}.")
+        names = [path.stem] if array.ndim == 2 else [f"{path.stem}{i}" for i in range(len(array))]
+        found = ScoreFile(path, dict(zip(names, array.reshape(-1, *array.shape[-2:]), strict=True)))
+    else:
+        found = _read_table(path)
+    for scores in found.members.values():
+        _check_probabilities(scores, path)
+    return found
+
+
+def read_labels(path: Path) -> ScoreFile:
+    """A column of labels, with or without a header and ids; or one-hot rows."""
+    if path.suffix.lower() == ".npy":
+        array = _load_array(path)
+        rows = [[str(cell) for cell in row] for row in array.reshape(len(array), -1).tolist()]
+    else:
+        table = tables.read_rows(path)
+        for start, header in enumerate(table[:MAX_TITLE_ROWS]):
+            if (column := tables.find_column(header, LABEL_HEADINGS, path)) is not None:
+                body = table[start + 1 :]
+                ids = _column(body, tables.find_column(header, ID_HEADINGS, path))
+                return ScoreFile(path, {}, None, ids, _column(body, column))
+        rows = [row.cells for row in _trimmed(table)]
+    if all(len(row) == 1 for row in rows):
+        return ScoreFile(path, {}, labels=[row[0] for row in rows])
+    values = [[_number(cell) for cell in row] for row in rows]
+    if any(row.count(1) != 1 or row.count(0) != len(row) - 1 for row in values):
+        raise InputError(
+            f"{path} has several columns. Name the labels' column 'label' in a header."
+        )
+    return ScoreFile(path, {}, labels=[str(row.index(1)) for row in values])
+
+
+def _read_table(path: Path) -> ScoreFile:
+    rows = _trimmed(tables.read_rows(path))
+    width = max((len(row.cells) for row in rows), default=0)
+    # A title fills one cell of a wider table.
+    while rows and sum(map(bool, rows[0].cells)) == 1 < width and _number(rows[0].cells[0]) is None:
+        rows.pop(0)
+    if len(rows) < 2:
+        raise InputError(f"{path} holds no scores: it needs a row for each sample.")
+    if not _is_header(rows):
+        return ScoreFile(path, {path.stem: _scores(rows, range(width), path)})
+    header, *body = rows
+    id_column = tables.find_column(header, ID_HEADINGS, path)
+    label_column = tables.find_column(header, LABEL_HEADINGS, path)
+    named = {
+        column: name
+        for column, name in enumerate(header.cells)
+        if column not in (id_column, label_column)
+        and not IGNORED.fullmatch(tables.column_key(name))
+    }
+    wide = {column: match for column, name in named.items() if (match := WIDE.fullmatch(name))}
+    members: dict[str, dict[str, int]] = {}
+    for column in wide or named:
+        member, name = wide[column].groups() if wide else (path.stem, named[column])
+        prefix = CLASS_PREFIX.match(name)
+        name = name[prefix.end() :] if prefix else name
+        if members.setdefault(member, {}).setdefault(name, column) != column:
+            raise InputError(f"{path} has two columns named {named[column]!r}.")
+    if not members:
+        raise InputError(f"{path} has no columns of scores.")
+    classes = list(next(iter(members.values())))
+    if all(name.isdigit() for name in classes):
+        classes.sort(key=int)
+    if odd := [member for member, columns in members.items() if set(columns) != set(classes)]:
+        raise InputError(f"In {path}, {odd[0]} has other classes than: {', '.join(classes)}.")
+    if long := [row for row in body if len(row.cells) > len(header.cells)]:
+        raise InputError(f"{path}, line {long[0].line}: more cells than headings.")
+    scores = {
+        m: _scores(body, [columns[c] for c in classes], path) for m, columns in members.items()
+    }
+    return ScoreFile(path, scores, classes, _column(body, id_column), _column(body, label_column))
+
+
+def _is_header(rows: list[tables.Row]) -> bool:
+    first = rows[0].cells
+    if any(cell and _number(cell) is None for cell in first):
+        return not any(_number(cell) and not cell.isdigit() for cell in first)
+    # pandas heads unnamed columns 0, 1, ..., and writes scores with a decimal point.
+    numbered = [cell for cell in first if cell]
+    bare = any(cell.isdigit() for row in rows[1:] for cell in row.cells[-len(numbered) :])
+    return numbered == [str(i) for i in range(len(numbered))] and (len(numbered) > 2 or not bare)
+
+
+def _trimmed(rows: list[tables.Row]) -> list[tables.Row]:
+    """Without the columns that are empty throughout."""
+    used = sorted({column for row in rows for column, cell in enumerate(row.cells) if cell})
+    return [row._replace(cells=[row.cells[c] for c in used if c < len(row.cells)]) for row in rows]
+
+
+def _scores(rows: list[tables.Row], columns: Sequence[int], path: Path) -> np.ndarray:
+    values = np.array([[_number(row.get(column)) for column in columns] for row in rows], float)
+    for row, column in np.argwhere(~np.isfinite(values))[:1]:
+        cell = rows[row].get(columns[column])
+        found = (
+            "an empty cell"
+            if not cell
+            else f"{cell!r}, a percentage"
+            if "%" in cell
+            else repr(cell)
+        )
+        raise InputError(
+            f"{path}, line {rows[row].line}: expected a probability from 0 to 1, and found {found}."
+        )
+    return values
+
+
+def _number(cell: str) -> float | None:
+    try:
+        return float(cell.replace(",", "."))  # a score has no thousands to separate
+    except ValueError:
+        return None
+
+
+def _column(rows: list[tables.Row], column: int | None) -> list[str] | None:
+    return None if column is None else [row.get(column) for row in rows]
+
+
+def _load_array(path: Path) -> np.ndarray:
+    try:
+        return np.atleast_1d(np.load(path, allow_pickle=False))
+    except (ValueError, EOFError, OSError) as error:
+        raise InputError(f"{path} is not a plain NumPy array: {error}") from error
+
+
+def _check_probabilities(scores: np.ndarray, path: Path) -> None:
+    if scores.shape[1] < 2 or not len(scores):
+        raise InputError(f"{path} needs a column for each class. For two classes, write 1 - p, p.")
+    if np.isnan(scores).any():
+        raise InputError(f"{path} holds NaN in row {np.isnan(scores).any(1).argmax() + 1}.")
+    if scores.min() < 0 or scores.max() > 1 + 1e-5:
+        if scores.min() >= 0 and np.allclose(scores.sum(1), 100, atol=2):
+            remedy = "They look like percentages: divide them by 100"
+        else:
+            remedy = "If they are logits, apply a softmax; if a column is an index or a label, name it so"
+        raise InputError(
+            f"{path} has values from {scores.min():g} to {scores.max():g}, which are not "
+            f"probabilities. {remedy}."
+        )

@@ -1,0 +1,191 @@
+"""Several score files and their labels, joined by id and class name or else by position."""
+
+import collections
+import dataclasses
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from jaxcovid.data import tables
+from jaxcovid.data.manifest import split_named
+from jaxcovid.errors import InputError
+from jaxcovid.evaluation.score_files import ScoreFile, read_labels, read_score_file
+
+SUFFIXES = (*tables.SUFFIXES, ".npy")
+
+
+@dataclass(frozen=True)
+class ScoreSet:
+    members: list[str]
+    classes: list[str]
+    scores: np.ndarray  # [members, samples, classes]
+    labels: np.ndarray
+    ids: list[str] | None
+
+
+def read_score_set(paths: Sequence[Path], labels: Path | None = None) -> ScoreSet:
+    """Read files, or folders of them. A file among them named `labels` holds the labels."""
+    if missing := [path for path in (*paths, labels) if path and not path.exists()]:
+        raise InputError(f"{missing[0]} does not exist.")
+    found = [file for path in paths for file in _expand(path)]
+    labels = labels or next((file for file in found if file.stem.lower() == "labels"), None)
+    found = [f for f in found if f.stem.lower() != "labels" and not (labels and f.samefile(labels))]
+    if not found:
+        raise InputError(f"No score files (.csv, .npy) in: {', '.join(map(str, paths))}.")
+    parts = [read_score_file(file) for file in found]
+    classes = _common_classes(parts)
+    parts = _in_one_order([*parts, *([read_labels(labels)] if labels else [])])
+    # A labels file overrides the columns in the score files, which must otherwise agree.
+    sources = [part for part in (parts[-1:] if labels else parts) if part.labels is not None]
+    if not sources:
+        raise InputError(
+            "The score files have no label column. Give the labels with --labels FILE."
+        )
+    indices = [_label_indices(part, classes) for part in sources]
+    for part, other in zip(sources, indices, strict=True):
+        if not np.array_equal(other, indices[0]):
+            raise InputError(f"{part.path} and {sources[0].path} disagree on the labels.")
+    names = collections.Counter(name for part in parts for name in part.members)
+    members = {
+        name if names[name] == 1 else f"{part.path.parent.name}/{name}": scores[
+            :, [(part.classes or classes).index(c) for c in classes]
+        ]
+        for part in parts
+        for name, scores in part.members.items()
+    }
+    if len(members) < names.total():
+        raise InputError(f"The member {names.most_common(1)[0][0]!r} is given twice.")
+    scores = np.stack(list(members.values())).clip(0, 1).astype(float)
+    return ScoreSet(list(members), classes, scores, indices[0], parts[0].ids)
+
+
+def align_for_fitting(fitting: ScoreSet, data: ScoreSet) -> ScoreSet:
+    """The fitting scores in the order of the scored members and classes. No sample may be in both."""
+    if set(fitting.classes) != set(data.classes):
+        raise InputError(f"The --fit files have other classes: {', '.join(fitting.classes)}.")
+    # Names such as vgg_val and vgg_test are one member's.
+    ours, theirs = ([_without_split(name) for name in part.members] for part in (data, fitting))
+    if sorted(ours) != sorted(theirs) or len(set(ours)) < len(ours):
+        raise InputError(
+            f"The --fit members ({', '.join(fitting.members)}) must have the names of the scored "
+            f"ones ({', '.join(data.members)})."
+        )
+    columns = [fitting.classes.index(name) for name in data.classes]
+    scores = fitting.scores[[theirs.index(name) for name in ours]][:, :, columns]
+    shared = _shared_samples(dataclasses.replace(fitting, scores=scores), data)
+    if shared:
+        raise InputError(
+            f"{shared:,} samples are in both the --fit files and the scored ones, which would inflate "
+            "the fitted rules. Remove them, or leave out --fit to cross-fit."
+        )
+    return dataclasses.replace(fitting, scores=scores, labels=np.argsort(columns)[fitting.labels])
+
+
+def _shared_samples(first: ScoreSet, second: ScoreSet) -> int:
+    # Plain numbers as ids may be row numbers, which every file starts afresh.
+    if first.ids and second.ids and not all(name.isdigit() for name in second.ids):
+        return len(set(first.ids) & set(second.ids))
+    if np.array_equal(first.scores, second.scores):
+        return len(first.labels)
+
+    def telling(part: ScoreSet) -> set[bytes]:
+        """Votes, rounded scores and saturated ones repeat by chance. Other rows do not."""
+        rows = part.scores.swapaxes(0, 1).astype(np.float32)
+        return {
+            row.tobytes() for row in rows[(np.abs(rows - rows.round(3)) > 1e-5).sum((1, 2)) > 3]
+        }
+
+    return len(telling(first) & telling(second))
+
+
+def _without_split(name: str) -> str:
+    words = re.split(r"[\W_]+", name)
+    return " ".join(word for word in words if not split_named(word) and word.lower() != "fit")
+
+
+def _expand(path: Path) -> list[Path]:
+    if not path.is_dir():
+        return [path]
+    return sorted(p for p in path.glob("[!.]*") if p.suffix.lower() in SUFFIXES)
+
+
+def _common_classes(parts: list[ScoreFile]) -> list[str]:
+    first = parts[0]
+    own = [
+        part.classes or [str(i) for i in range(next(iter(part.members.values())).shape[1])]
+        for part in parts
+    ]
+    for part, classes in zip(parts, own, strict=True):
+        if set(classes) != set(own[0]):
+            raise InputError(
+                f"{part.path} has the classes {', '.join(classes)}, but {first.path} has "
+                f"{', '.join(own[0])}. Give every file the same class headings."
+            )
+    return own[0]
+
+
+def _in_one_order(parts: list[ScoreFile]) -> list[ScoreFile]:
+    """Put rows in the first file's order of ids. Files with no ids are taken as they come."""
+    lengths = [len(next(iter(part.members.values()), part.labels or ())) for part in parts]
+    with_ids = [part for part in parts if part.ids is not None]
+    order = with_ids[0].ids or [] if with_ids else []
+    for part in with_ids:
+        ids = collections.Counter(part.ids)
+        if ids.total() > len(ids):
+            raise InputError(f"{part.path} has the id {ids.most_common(1)[0][0]!r} twice.")
+        # A labels file may cover more than was scored.
+        if odd := (set(order) - set(ids)) or (part.members and set(ids) - set(order)):
+            raise InputError(
+                f"{part.path} and {with_ids[0].path} differ in {len(odd)} ids, such as {min(odd)!r}."
+            )
+        if part.ids != order and len(with_ids) < len(parts):
+            raise InputError(
+                "Some files have ids in different orders, and others none. Add ids to all."
+            )
+    for part, length in zip(parts, lengths, strict=True):
+        if length != lengths[0] and len(with_ids) < len(parts):
+            raise InputError(
+                f"{part.path} has {length} rows, but {parts[0].path} has {lengths[0]}."
+            )
+    return [_reordered(part, order) if part.ids else part for part in parts]
+
+
+def _reordered(part: ScoreFile, order: list[str]) -> ScoreFile:
+    position = {name: row for row, name in enumerate(part.ids or ())}
+    rows = [position[name] for name in order]
+    return dataclasses.replace(
+        part,
+        members={name: scores[rows] for name, scores in part.members.items()},
+        ids=order,
+        labels=part.labels and [part.labels[row] for row in rows],
+    )
+
+
+def _label_indices(part: ScoreFile, classes: list[str]) -> np.ndarray:
+    index = {name: position for position, name in enumerate(classes)}
+    folded = {name.casefold(): position for name, position in index.items()}
+    index = (folded if len(folded) == len(index) else {}) | index
+    result = {}
+    for label in dict.fromkeys(part.labels or ()):
+        known = [
+            index[key] for key in (label, label.casefold(), _as_integer(label)) if key in index
+        ]
+        if not known:
+            raise InputError(
+                f"{part.path} has the label {label!r}, which is none of the classes: "
+                f"{', '.join(classes)}. Use the columns' names, or 0, 1, ... where they have none."
+            )
+        result[label] = known[0]
+    return np.array([result[label] for label in part.labels or ()])
+
+
+def _as_integer(label: str) -> str:
+    """ "1" for "1.0" and for NumPy's "1.000000e+00"."""
+    try:
+        value = float(label.replace(",", "."))
+    except ValueError:
+        return label
+    return str(int(value)) if value.is_integer() else label

@@ -1,0 +1,168 @@
+"""Scores and decisions to the numbers of `metrics.json`."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from jaxcovid.evaluation import metrics, uncertainty
+
+Json = dict[str, Any]
+SIGNIFICANT = 0.05
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What an ensemble made of some labelled images, one row an image.
+
+    Attributes:
+        groups: Images with one number are not independent: a patient's, or copies.
+        members, rules: Each one's decisions. The first rule is the model's own.
+        probabilities: That rule's, calibrated.
+    """
+
+    classes: list[str]
+    labels: np.ndarray
+    groups: np.ndarray
+    members: Mapping[str, np.ndarray]
+    rules: Mapping[str, np.ndarray]
+    probabilities: np.ndarray | None = None
+
+    @property
+    def rule(self) -> str:
+        return next(iter(self.rules))
+
+    @property
+    def predicted(self) -> np.ndarray:
+        return self.rules[self.rule]
+
+
+def summarise(outcome: Outcome, seed: int = 0) -> Json:
+    """Every metric of the model's rule with its interval, and the accuracy of all the others."""
+    labels, count = outcome.labels, len(outcome.classes)
+
+    def measure(weights: np.ndarray) -> dict[tuple[str, ...], np.ndarray]:
+        overall, by_class = metrics.from_confusion(
+            metrics.confusion(labels, outcome.predicted, count, weights)
+        )
+        if outcome.probabilities is not None:
+            more = metrics.from_probabilities(labels, outcome.probabilities, weights)
+            overall, by_class = overall | more[0], by_class | more[1]
+        return {(key,): values for key, values in overall.items()} | {
+            (key, name): values[:, index]
+            for index, name in enumerate(outcome.classes)
+            for key, values in by_class.items()
+        }
+
+    values, replicates = _bootstrap(measure, outcome.groups, seed)
+    result: Json = {"images": len(labels), "classes": outcome.classes, "rule": outcome.rule}
+    result["per_class"] = {
+        name: {"images": int((labels == index).sum())} for index, name in enumerate(outcome.classes)
+    }
+    for key, value in values.items():
+        among = _denominator(key, outcome)
+        if np.isnan(value):
+            interval = None
+        elif among is None:
+            interval = uncertainty.percentile_interval(replicates[key])
+        else:
+            interval = uncertainty.share_interval(replicates[key], value, outcome.groups[among])
+        entry = result["per_class"][key[1]] if len(key) > 1 else result
+        entry |= {key[0]: None if np.isnan(value) else value, f"{key[0]}_interval": interval}
+    counts = metrics.confusion(labels, outcome.predicted, count, np.ones((1, len(labels))))
+    result["confusion"] = counts[0].astype(int).tolist()
+    result |= compare(outcome, seed)
+    result["tests"] = _paired_tests(outcome, result["members"])
+    result["fusion_verdict"] = fusion_verdict(outcome.rule, result["tests"][0])
+    return result
+
+
+def compare(outcome: Outcome, seed: int = 0) -> Json:
+    """`members` and `rules`, each with its accuracy and interval."""
+    sides = {"members": outcome.members, "rules": outcome.rules}
+    return {
+        side: {
+            name: accuracy_of(called == outcome.labels, outcome.groups, seed)
+            for name, called in decisions.items()
+        }
+        for side, decisions in sides.items()
+    }
+
+
+def accuracy_of(right: np.ndarray, groups: np.ndarray, seed: int = 0) -> Json:
+    replicates = uncertainty.resampled_shares(right, groups, seed)
+    interval = uncertainty.share_interval(replicates, float(right.mean()), groups)
+    return {
+        "accuracy": float(right.mean()),
+        "accuracy_interval": interval,
+        "right": int(right.sum()),
+    }
+
+
+def by_source(outcome: Outcome, sources: np.ndarray) -> Json:
+    """Accuracy within each source, and what each of its classes was called."""
+    right, result = outcome.predicted == outcome.labels, {}
+    for source in sorted(set(sources)):
+        rows = sources == source
+        classes = {}
+        for label in np.unique(outcome.labels[rows]):
+            own = rows & (outcome.labels == label)
+            called = np.bincount(outcome.predicted[own], minlength=len(outcome.classes))
+            classes[outcome.classes[label]] = {
+                "images": int(own.sum()),
+                **accuracy_of(right[own], outcome.groups[own]),
+                "called": dict(zip(outcome.classes, called.tolist(), strict=True)),
+            }
+        overall = accuracy_of(right[rows], outcome.groups[rows])
+        result[source or "unknown"] = {"images": int(rows.sum()), **overall, "classes": classes}
+    return result
+
+
+def paired_test(outcome: Outcome, rule: str, name: str, other: np.ndarray) -> Json:
+    ours, theirs = outcome.rules[rule] == outcome.labels, other == outcome.labels
+    return {
+        "against": name,
+        "gained": int((ours & ~theirs).sum()),
+        "lost": int((~ours & theirs).sum()),
+        "p_value": uncertainty.paired_p_value(ours, theirs, outcome.groups),
+    }
+
+
+def fusion_verdict(rule: str, test: Json) -> str:
+    counts = f"{test['gained']} gained, {test['lost']} lost, p = {test['p_value']:.2g}"
+    best = f"the best member, {test['against']}"
+    if test["gained"] <= test["lost"]:
+        return f"Fusion ({rule}) does not beat {best} ({counts})."
+    if test["p_value"] >= SIGNIFICANT:
+        return f"Fusion ({rule}) is ahead of {best}, but by no more than chance allows ({counts})."
+    return f"Fusion ({rule}) beats {best} ({counts})."
+
+
+def _paired_tests(outcome: Outcome, members: Json) -> list[Json]:
+    # The best on these very images, which can only make the comparison harder on fusion.
+    best = max(members, key=lambda name: members[name]["accuracy"])
+    rivals = [(best, outcome.members[best])]
+    if outcome.rule != "mean" and "mean" in outcome.rules:
+        rivals.append(("mean", outcome.rules["mean"]))
+    return [paired_test(outcome, outcome.rule, *rival) for rival in rivals]
+
+
+def _denominator(key: tuple[str, ...], outcome: Outcome) -> np.ndarray | None:
+    """The images that a metric is a share of, if it is a plain share."""
+    if len(key) == 1:
+        return np.ones(len(outcome.labels), bool) if key[0] == "accuracy" else None
+    index = outcome.classes.index(key[1])
+    return {
+        "precision": outcome.predicted == index,
+        "sensitivity": outcome.labels == index,
+        "specificity": outcome.labels != index,
+    }.get(key[0])
+
+
+def _bootstrap(
+    measure: Callable[[np.ndarray], dict[Any, np.ndarray]], groups: np.ndarray, seed: int
+) -> tuple[dict[Any, float], dict[Any, np.ndarray]]:
+    values = {key: float(value[0]) for key, value in measure(np.ones((1, len(groups)))).items()}
+    blocks = [measure(weights) for weights in uncertainty.resamples(groups, seed)]
+    return values, {key: np.concatenate([block[key] for block in blocks]) for key in values}

@@ -1,0 +1,72 @@
+"""95% intervals and paired tests that treat a patient's images as one draw."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+REPLICATES = 1000
+BLOCK = 1 << 21
+Z = 1.959963984540054
+
+Interval = list[float] | None
+
+
+def resamples(groups: np.ndarray, seed: int) -> Iterator[np.ndarray]:
+    """Bootstrap weights `[replicates, images]`, in blocks. Whole groups are drawn."""
+    rng, (names, group) = np.random.default_rng(seed), np.unique(groups, return_inverse=True)
+    step = max(BLOCK // len(groups), 1)
+    for start in range(0, REPLICATES, step):
+        draws = rng.integers(len(names), size=(min(step, REPLICATES - start), len(names)))
+        yield np.stack([np.bincount(row, minlength=len(names)) for row in draws])[:, group] * 1.0
+
+
+def resampled_shares(right: np.ndarray, groups: np.ndarray, seed: int) -> np.ndarray:
+    """The bootstrap's replicates of `right.mean()`.
+
+    Groups of one size and one count right are interchangeable, so only their number is drawn.
+    """
+    group = np.unique(groups, return_inverse=True)[1]
+    sizes, rights = np.bincount(group), np.bincount(group, right).astype(int)
+    kinds, counts = np.unique(sizes * (sizes.max() + 1) + rights, return_counts=True)
+    draws = np.random.default_rng(seed).multinomial(len(sizes), counts / len(sizes), REPLICATES)
+    size, count_right = np.divmod(kinds, sizes.max() + 1)
+    return (draws @ count_right) / (draws @ size)
+
+
+def percentile_interval(replicates: np.ndarray) -> Interval:
+    defined = replicates[~np.isnan(replicates)]
+    return np.percentile(defined, [2.5, 97.5]).tolist() if len(defined) else None
+
+
+def wilson_interval(share: float, trials: float) -> list[float]:
+    centre = share + Z**2 / (2 * trials)
+    spread = Z * math.sqrt(share * (1 - share) / trials + Z**2 / (4 * trials**2))
+    low, high = ((centre + side * spread) / (1 + Z**2 / trials) for side in (-1, 1))
+    return [min(max(low, 0.0), share), max(min(high, 1.0), share)]
+
+
+def share_interval(replicates: np.ndarray, share: float, groups: np.ndarray) -> Interval:
+    """For a share of the images in `groups`: the bootstrap's interval, widened to Wilson's.
+
+    With no errors in the sample the bootstrap alone would claim certainty. Nothing then shows how
+    alike a patient's images are, so each group counts as one trial.
+    """
+    bootstrap = percentile_interval(replicates)
+    if bootstrap is None or not len(groups):
+        return None
+    wilson = wilson_interval(share, len(groups) if 0 < share < 1 else len(np.unique(groups)))
+    return [min(bootstrap[0], wilson[0]), max(bootstrap[1], wilson[1])]
+
+
+def paired_p_value(first_right: np.ndarray, second_right: np.ndarray, groups: np.ndarray) -> float:
+    """Two-sided and exact, by swapping the two classifiers within whole groups.
+
+    With one image in each group, this is McNemar's exact test.
+    """
+    differences = np.bincount(groups, first_right.astype(int) - second_right).astype(int)
+    chances = np.ones(1)
+    for size in np.abs(differences[differences != 0]):
+        chances = (np.pad(chances, (0, size)) + np.pad(chances, (size, 0))) / 2
+    sums = 2 * np.arange(len(chances)) - (len(chances) - 1)
+    return min(float(chances[np.abs(sums) >= abs(differences.sum())].sum()), 1.0)

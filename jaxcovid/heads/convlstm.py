@@ -1,0 +1,92 @@
+"""The convolutional LSTM."""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from jaxcovid import ops
+
+State = tuple[jax.Array, jax.Array]
+
+
+class ConvLSTM(nn.Module):
+    """Maps `[batch, time, height, width, channels]` to the last hidden state.
+
+    With `*` a same-padded convolution and a zero first state (Dey et al. 2022, section 4.2):
+
+        i = sigmoid(W_xi * x + W_hi * h + w_ci c + b_i)     f and o likewise
+        c' = f c + i tanh(W_xc * x + W_hc * h + b_c)
+        h' = o tanh(c')
+
+    Attributes:
+        kernel_sizes: Each size runs an LSTM of its own, and their outputs are averaged.
+        peepholes: Let the gates see the previous cell state, through one weight per channel.
+        return_sequence: Return every hidden state, with the time axis kept.
+        recurrent: False leaves out the weights that a sequence of length 1 never uses.
+
+    Example:
+        >>> x = jnp.ones((2, 5, 7, 7, 3))
+        >>> layer = ConvLSTM(8, kernel_sizes=(1, 3), peepholes=True)
+        >>> layer.apply(layer.init(jax.random.key(0), x), x).shape
+        (2, 7, 7, 8)
+    """
+
+    features: int
+    kernel_sizes: tuple[int, ...] = (1,)
+    peepholes: bool = False
+    return_sequence: bool = False
+    recurrent: bool = True
+    policy: ops.Policy = ops.FLOAT32
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        if x.ndim != 5 or x.shape[1] < 1 or (x.shape[1] > 1 and not self.recurrent):
+            length = "time" if self.recurrent else "1"
+            raise ValueError(f"expected [batch, {length}, height, width, channels], not {x.shape}")
+        if len(set(self.kernel_sizes)) < len(self.kernel_sizes):
+            raise ValueError(f"kernel sizes must differ, not {self.kernel_sizes}")
+        outputs = [self._run(x, size) for size in self.kernel_sizes]
+        return sum(outputs[1:], outputs[0]) / len(outputs)
+
+    @nn.nowrap
+    def _run(self, x: jax.Array, size: int) -> jax.Array:
+        # Along the last axis: the input gate, the candidate, the output gate, the forget gate.
+        width, gates = self.features, 4 if self.recurrent else 3
+        shape = (size, size, x.shape[-1], gates * width)
+        kernel = self.param(f"input_kernel_{size}", nn.initializers.glorot_uniform(), shape)
+        bias = self.param(f"bias_{size}", lambda _: 1.0 * (jnp.arange(gates * width) >= 3 * width))
+        # The inputs' share of every step is one large convolution, outside the loop.
+        driven = self._conv(x.reshape(-1, *x.shape[2:]), kernel) + bias
+        driven = driven.reshape(*x.shape[:-1], -1).swapaxes(0, 1)
+
+        # On the zero state the recurrence, the peepholes and the forget gate all vanish.
+        i, candidate, o, *_ = jnp.split(driven[0], gates, axis=-1)
+        cell = nn.sigmoid(i) * jnp.tanh(candidate)
+        first = nn.sigmoid(o) * jnp.tanh(cell)
+        if not self.recurrent:
+            return first[:, None] if self.return_sequence else first
+
+        shape = (size, size, width, 4 * width)
+        recurrence = self.param(f"hidden_kernel_{size}", nn.initializers.glorot_uniform(), shape)
+        peep = self.peepholes and self.param(f"peepholes_{size}", nn.initializers.zeros, (3, width))
+
+        def step(state: State, drive: jax.Array) -> tuple[State, jax.Array]:
+            hidden, cell = state
+            i, candidate, o, f = jnp.split(drive + self._conv(hidden, recurrence), 4, axis=-1)
+            if not isinstance(peep, bool):
+                i, o, f = i + peep[0] * cell, o + peep[1] * cell, f + peep[2] * cell
+            cell = nn.sigmoid(f) * cell + nn.sigmoid(i) * jnp.tanh(candidate)
+            hidden = nn.sigmoid(o) * jnp.tanh(cell)
+            return (hidden, cell), hidden
+
+        (last, _), later = jax.lax.scan(step, (first, cell), driven[1:])
+        return (
+            jnp.concatenate([first[None], later]).swapaxes(0, 1) if self.return_sequence else last
+        )
+
+    @nn.nowrap
+    def _conv(self, x: jax.Array, kernel: jax.Array) -> jax.Array:
+        half = kernel.shape[0] // 2
+        y = ops.conv(x, kernel, padding=(half, half), policy=self.policy)
+        # An even kernel gives one row too many. As in Keras, the padding is the larger at the end.
+        return y[:, -x.shape[1] :, -x.shape[2] :].astype(jnp.float32)

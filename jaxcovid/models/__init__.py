@@ -1,0 +1,1 @@
+"""Backbones and heads put together as the members of an ensemble."""

@@ -1,0 +1,142 @@
+"""A recipe's networks: frozen trunks, and the members that read them. One forward path for all uses."""
+
+import dataclasses
+from dataclasses import dataclass
+
+import flax.linen as nn
+import jax
+
+from jaxcovid import backbones, heads, ops, settings
+from jaxcovid.backbones import Backbone, Variables
+from jaxcovid.data.augment import augment
+from jaxcovid.data.enhance import enhance
+from jaxcovid.errors import InputError
+from jaxcovid.models.networks import Joined, Network, Single
+from jaxcovid.models.selected import Selected
+
+FROZEN, ALL = "none", "all"
+
+
+@dataclass(frozen=True)
+class Trunk:
+    """What no training changes: enhancement, the frozen blocks of a backbone, and pooling.
+
+    Its output is the same in every epoch, so it is computed once and cached.
+    """
+
+    enhancements: tuple[str, ...]
+    backbone: Backbone | None = None
+    grid: int = 0
+
+    def prepare(self, variables: Variables, size: int) -> Variables:
+        return self.backbone.prepare(variables, (size, size)) if self.backbone else {}
+
+    def __call__(
+        self,
+        variables: Variables,
+        pixels: jax.Array,
+        keys: jax.Array | None = None,
+        changes: settings.Augment | None = None,
+    ) -> jax.Array:
+        x = enhance(pixels, self.enhancements)
+        if keys is not None and changes is not None:
+            x = augment(x, keys, changes)
+        if self.backbone is None:
+            return x
+        return self.backbone.apply(variables, x, grid=self.grid)  # type: ignore[return-value]
+
+
+@dataclass(frozen=True)
+class Member:
+    trunks: tuple[str, ...]
+    network: Network
+
+
+@dataclass(frozen=True)
+class Ensemble:
+    """Its variables are `{"trunks": {name: ...}, "members": {name: ...}}`.
+
+    Members that would compute the same trunk share it, under the name of the first.
+    """
+
+    trunks: dict[str, Trunk]
+    members: dict[str, Member]
+    size: int
+
+    def prepare(self, variables: Variables) -> Variables:
+        """The trunks' variables in the form that `scores` is fastest on."""
+        return {name: self.trunks[name].prepare(own, self.size) for name, own in variables.items()}
+
+    def scores(self, variables: Variables, pixels: jax.Array) -> dict[str, jax.Array]:
+        """Each member's class probabilities for uint8 `[batch, size, size]`."""
+        features = {name: t(variables["trunks"][name], pixels) for name, t in self.trunks.items()}
+        return {
+            name: nn.softmax(
+                member.network.run(
+                    variables["members"][name], tuple(features[trunk] for trunk in member.trunks)
+                ).logits
+            )
+            for name, member in self.members.items()
+        }
+
+    def unpooled(self) -> "Ensemble":
+        """The same function, with the pooling left to the members, whose maps are then full size."""
+        trunks = {name: dataclasses.replace(trunk, grid=0) for name, trunk in self.trunks.items()}
+        return dataclasses.replace(self, trunks=trunks)
+
+
+def build_ensemble(recipe: settings.Recipe, classes: int) -> Ensemble:
+    policy = ops.choose_policy(recipe.train.precision)
+    trunks: dict[str, Trunk] = {}
+    members: dict[str, Member] = {}
+    owners: dict[tuple[Trunk, str], str] = {}
+    for name, spec in recipe.members.items():
+        head_spec = recipe.head_of(name)
+        head = heads.build_head(head_spec, policy.for_heads)
+        output = heads.Dense(classes, policy.for_heads)
+        if spec.backbone:
+            frozen, tuned = _cut(spec, recipe.data.size, policy)
+            trunk = Trunk(recipe.data.enhance, frozen, 0 if tuned else head_spec.grid)
+            owner = owners.setdefault((trunk, spec.weights), name)
+            trunks[owner] = trunk
+            mode = recipe.train.batch_norm
+            learns = mode == "batch" or (mode == "auto" and not is_pretrained(spec, recipe))
+            members[name] = Member((owner,), Single(tuned, head, output, head_spec.grid, learns))
+            continue
+        parts = tuple(members[part].network.clone(_deep_clone=True) for part in spec.inputs)
+        inputs = tuple(trunk for part in spec.inputs for trunk in members[part].trunks)
+        if spec.selection:
+            members[name] = Member(inputs, Selected(parts, spec.selection.classifier))
+        elif any(isinstance(part, Selected) for part in parts):
+            raise InputError(
+                f"members.{name} is trained by gradient, so no input may use selection."
+            )
+        else:
+            members[name] = Member(inputs, Joined(parts, head, output, spec.join))
+    return Ensemble(trunks, members, recipe.data.size)
+
+
+def is_pretrained(spec: settings.Member, recipe: settings.Recipe) -> bool:
+    """False also for a backbone that has no published weights, and is always trained from scratch."""
+    return recipe.train.pretrained and bool(
+        spec.weights or backbones.lookup(spec.backbone).timm_name
+    )
+
+
+def _cut(
+    spec: settings.Member, size: int, policy: ops.Policy
+) -> tuple[Backbone | None, Backbone | None]:
+    """The frozen and the tuned stretch of a member's backbone."""
+    whole = backbones.lookup(spec.backbone).module.clone(policy=policy)
+    if size < whole.min_size:
+        raise InputError(
+            f"{spec.backbone} needs data.size of {whole.min_size} or more, not {size}."
+        )
+    depth = whole.depth(spec.stage) if spec.stage else len(whole.stages())
+    whole = whole.clone(until=whole.stages()[depth - 1])
+    if spec.tune == FROZEN:
+        return whole, None
+    boundary = None if spec.tune == ALL else whole.stage_before(spec.tune)
+    if boundary and whole.depth(boundary) >= depth:
+        raise InputError(f"tune = {spec.tune!r} starts after stage = {spec.stage!r} ends.")
+    return (whole.clone(until=boundary) if boundary else None), whole.clone(after=boundary)

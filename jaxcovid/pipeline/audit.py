@@ -1,0 +1,78 @@
+"""What a collection holds, and how much of its labels a shortcut explains, before any training."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxcovid import storage
+from jaxcovid.data import manifest, tables
+from jaxcovid.data.dataset import Dataset
+from jaxcovid.data.enhance import enhance
+from jaxcovid.errors import InputError
+from jaxcovid.evaluation.shortcuts import shortcut_baselines
+from jaxcovid.pipeline import loading, recipes
+from jaxcovid.report import pictures
+
+IMAGES_PER_ROW = 8
+MAX_ROWS = 40
+
+
+def audit(
+    data: loading.Data,
+    out: str | Path | None = None,
+    *,
+    recipe: recipes.RecipeSource = recipes.DEFAULT,
+    overrides: recipes.Overrides = (),
+    classes: Mapping[str, str] | None = None,
+) -> dict[str, Any]:
+    """Read and split the data exactly as `train` would, and say what was found.
+
+    Args:
+        out: A folder for the manifest, the lists of files, and a contact sheet.
+    """
+    spec = recipes.load_recipe(recipe, overrides, classes)
+    folder = None if out is None else storage.output_folder(out, "audit")
+    whole = loading.load_dataset(data, spec.data)
+    if not len(whole):
+        loading.require_readable(whole, False, "other images")
+    dataset, assigned = loading.split_dataset(whole, spec)
+    try:
+        loading.require_trainable(dataset, assigned)
+        rows = (np.flatnonzero(assigned == split) for split in (manifest.TRAIN, manifest.TEST))
+        shortcuts = shortcut_baselines(dataset, *rows)
+    except InputError as error:
+        dataset.warnings.append(str(error))
+        shortcuts = {"thumbnail": None, "border": None}
+    result = loading.census(dataset, assigned) | {
+        "rejected": [item._asdict() for item in dataset.unreadable],
+        "passed_over": [item._asdict() for item in dataset.left_out],
+        "duplicates": [[example.path for example in copies] for copies in whole.copy_sets()],
+        "shortcuts": shortcuts,
+        "warnings": dataset.warnings,
+    }
+    if folder is not None:
+        storage.write_json(folder / "audit.json", result)
+        manifest.write_manifest(folder / "manifest.csv", dataset.with_splits(assigned))
+        manifest.write_left_out(folder / "left_out.csv", [*dataset.unreadable, *dataset.left_out])
+        copies = [
+            (n, e.path, e.label) for n, group in enumerate(whole.copy_sets(), 1) for e in group
+        ]
+        tables.write_csv(folder / "duplicates.csv", [("group", "path", "label"), *copies])
+        with storage.replacing(folder / "contact_sheet.png") as draft:
+            pictures.contact_sheet(_samples(dataset, spec.data.enhance)).save(draft)
+    return result
+
+
+def _samples(dataset: Dataset, enhancements: tuple[str, ...]) -> dict[str, np.ndarray]:
+    """Random images of each class from each source, as the networks see them."""
+    titles = np.array(
+        [", ".join(filter(None, (e.label, e.source))) for e in dataset.examples], object
+    )
+    rng, samples = np.random.default_rng(0), {}
+    for title in sorted(set(titles))[:MAX_ROWS]:
+        rows = rng.permutation(np.flatnonzero(titles == title))
+        pixels: Any = dataset.pixels(rows[:IMAGES_PER_ROW])
+        samples[f"{title}: {len(rows):,} images"] = np.asarray(enhance(pixels, enhancements))
+    return samples

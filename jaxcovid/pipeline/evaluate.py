@@ -1,0 +1,84 @@
+"""A saved model on labelled images."""
+
+import dataclasses
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+
+from jaxcovid import storage
+from jaxcovid.data import duplicates, manifest
+from jaxcovid.errors import InputError
+from jaxcovid.pipeline import loading, results
+from jaxcovid.pipeline.model import Model
+from jaxcovid.pipeline.model_files import load
+from jaxcovid.progress import log
+
+
+def evaluate(
+    model: str | Path | Model,
+    data: loading.Data,
+    out: str | Path | None = None,
+    *,
+    classes: Mapping[str, str] | None = None,
+    split: str | None = None,
+    keep_seen: bool = False,
+    skip_unreadable: bool = False,
+) -> results.Metrics:
+    """Score a model on a collection. Classes are matched by name.
+
+    Args:
+        out: A folder for the metrics, the scores and the report.
+        classes: Maps the collection's class names to the model's, or to "" to drop them.
+        split: Score only this one of the collection's own splits.
+        keep_seen: Also score the images that the model was trained on, which inflates the result.
+    """
+    model = model if isinstance(model, Model) else load(model)
+    folder = None if out is None else storage.output_folder(out, "evaluation")
+    spec = model.recipe.data
+    spec = spec.model_copy(update={"classes": {**spec.classes, **(classes or {})}})
+    dataset = loading.load_dataset(data, spec, model.classes)
+    loading.require_readable(dataset, skip_unreadable, "--skip-unreadable")
+    dataset = dataclasses.replace(dataset, classes=model.classes)
+    if split is not None:
+        wanted = dataset.column("split") == (manifest.split_named(split) or None)
+        if not wanted.any():
+            raise InputError(f"The data has no split {split!r}.")
+        dataset = dataset.without(~wanted, f"not in the {split} split")
+    seen = duplicates.find_among(dataset.facts["fingerprint"], model.seen)
+    if seen.all() and not keep_seen:
+        raise InputError(
+            f"The model was trained on all {len(dataset):,} of these images, or on copies of them. "
+            "Evaluate it on others, or add --keep-seen for a figure that says nothing of new images."
+        )
+    if keep_seen and seen.any():
+        dataset.warnings.append(
+            f"The result is inflated: the model was trained on {seen.sum():,} of these images."
+        )
+    elif seen.any():
+        tied = np.isin(dataset.groups(), dataset.groups()[seen]) & ~seen
+        dataset = dataset.without(seen, "the model was trained on it")
+        if tied.any():
+            dataset.warnings.append(
+                f"{tied.sum():,} scored images are of patients who have another image in the training data."
+            )
+    for warning in dataset.warnings:
+        log.warning("%s", warning)
+
+    rows = np.arange(len(dataset))
+    scores = model.score(dataset.pixels, len(dataset))
+    groups = dataset.groups(spec.keep_copies_together)
+    scored = results.Scored(
+        model, dataset, rows, model.fuser.outcome(scores, model.classes, dataset.labels, groups)
+    )
+    metrics = scored.metrics()
+    metrics |= {
+        "seen_in_training": int(seen.sum()),
+        "seen_left_out": not keep_seen,
+        "unreadable": len(dataset.unreadable),
+        "own_test": model.record,
+    }
+    if folder is not None:
+        results.write_member_scores(folder / "scores", dataset, rows, scores)
+        scored.write(folder, metrics)
+    return metrics

@@ -1,0 +1,112 @@
+"""The trunks' outputs for a data set: computed once for each image and view, then read from the cache."""
+
+import functools
+from collections.abc import Iterator, Sequence
+
+import jax
+import jaxlib
+import numpy as np
+
+from jaxcovid import progress, settings, storage
+from jaxcovid.backbones import Variables
+from jaxcovid.data.cache import Store, content_key
+from jaxcovid.data.dataset import Dataset
+from jaxcovid.models.ensemble import Trunk
+from jaxcovid.training import parallel
+
+
+class TrunkOutputs:
+    """One trunk's outputs. View 0 is the image itself, and later views are augmented."""
+
+    def __init__(
+        self,
+        name: str,
+        trunk: Trunk,
+        variables: Variables,
+        dataset: Dataset,
+        recipe: settings.Recipe,
+    ) -> None:
+        self.name, self.trunk, self.variables = name, trunk, variables
+        self.dataset, self.recipe = dataset, recipe
+        # With no frozen block the outputs are still images, which each step augments afresh.
+        self.views = 1 + recipe.augment.views if trunk.backbone and recipe.augment.active else 1
+        self._is_identity = trunk.backbone is None and not trunk.enhancements
+
+    def ensure(self, rows: np.ndarray, view: int = 0) -> None:
+        """Compute what the cache lacks of these rows."""
+        if self._is_identity:
+            self.dataset.load(rows)
+            return
+        keys = dict(zip(self._keys(rows, np.full(len(rows), view)), rows, strict=True))
+        missing = np.array([row for key, row in keys.items() if key not in self._store], int)
+        if len(missing):
+            self.dataset.load(missing)
+            self._store.add(self._compute(missing, view))
+
+    def take(self, rows: np.ndarray, views: np.ndarray) -> np.ndarray:
+        if self._is_identity:
+            return self.dataset.pixels(rows)
+        return self._store.take(self._keys(rows, views), "output")
+
+    def _keys(self, rows: np.ndarray, views: np.ndarray) -> list[bytes]:
+        return [
+            content_key(key + self._view_name + bytes(str(view), "ascii"))
+            if view % self.views
+            else key
+            for key, view in zip(self.dataset.keys(rows), views, strict=True)
+        ]
+
+    def _compute(self, rows: np.ndarray, view: int) -> Iterator[tuple[bytes, tuple[np.ndarray]]]:
+        def take(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+            # A view's randomness comes from its key, so it is the same wherever it is computed.
+            keys = b"".join(self._keys(rows, np.full(len(rows), view)))
+            return self.dataset.pixels(rows), np.frombuffer(keys, np.uint32).reshape(len(rows), -1)[
+                :, 0
+            ]
+
+        def outputs(variables: Variables, inputs: tuple[jax.Array, jax.Array]) -> jax.Array:
+            keys = jax.vmap(jax.random.key)(inputs[1]) if view else None
+            return self.trunk(variables, inputs[0], keys, self.recipe.augment)
+
+        title = f"Features of {self.name}" + (f", view {view}" if view else "")
+        with progress.bar(title, len(rows)) as advance:
+            prepare = jax.jit(self.trunk.prepare, static_argnums=1)
+            prepared = prepare(self.variables, self.recipe.data.size)
+            for done, values in parallel.Inference(outputs).batches(prepared, take, rows):
+                advance(len(done))
+                keys = self._keys(done, np.full(len(done), view))
+                yield from ((key, (value,)) for key, value in zip(keys, values, strict=True))
+
+    @functools.cached_property
+    def _view_name(self) -> bytes:
+        return storage.digest(
+            self.recipe.augment.model_dump(exclude={"views"}), self.recipe.seed
+        ).encode()
+
+    @functools.cached_property
+    def _store(self) -> Store:
+        size = self.recipe.data.size
+        pixels = jax.ShapeDtypeStruct((1, size, size), np.uint8)
+        program = jax.jit(self.trunk.__call__).lower(self.variables, pixels)
+        # The program's own text covers the network, its cut, its precision and its preprocessing.
+        name = storage.digest(
+            program.as_text(),
+            weights_digest(self.variables),
+            self.dataset.cache.name,
+            jaxlib.__version__,
+            jax.local_devices()[0].device_kind,
+        )
+        output = program.out_info
+        return Store(f"features-{name}", np.dtype([("output", output.dtype, output.shape[1:])]))
+
+
+def take_all(
+    sources: Sequence[TrunkOutputs], rows: np.ndarray, views: np.ndarray | None = None
+) -> tuple[np.ndarray, ...]:
+    views = np.zeros(len(rows), int) if views is None else views
+    return tuple(source.take(rows, views) for source in sources)
+
+
+def weights_digest(variables: Variables) -> str:
+    leaves = jax.tree.leaves(variables)
+    return storage.digest([content_key(np.ascontiguousarray(leaf).data).hex() for leaf in leaves])

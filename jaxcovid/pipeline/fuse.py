@@ -1,0 +1,153 @@
+"""Every fusion rule on anyone's score files, with no rule scored on the rows that fitted it."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxcovid import fusion, ops, storage
+from jaxcovid.data import tables
+from jaxcovid.errors import InputError
+from jaxcovid.evaluation import summary
+from jaxcovid.evaluation.score_sets import ScoreSet, align_for_fitting, read_score_set
+from jaxcovid.pipeline.fusing import describe_rule, require_rules
+from jaxcovid.report import sheets
+
+Paths = str | Path | Sequence[str | Path]
+FOLDS = 5
+
+
+def fuse(
+    scores: Paths,
+    labels: str | Path | None = None,
+    *,
+    fit: Paths = (),
+    fit_labels: str | Path | None = None,
+    rules: Sequence[str] = (),
+    out: str | Path | None = None,
+    seed: int = 0,
+) -> dict[str, Any]:
+    """Compare members and rules on score files.
+
+    Args:
+        scores: Files, a folder of them, or a run folder, which brings its own validation scores.
+        fit: Scores of other samples to fit the rules on. Without them, rules are cross-fitted.
+        rules: The rules to compare. By default, all that are registered.
+    """
+    require_rules(rules)
+    scored_paths, fit_paths = _within_runs(_as_paths(scores), _as_paths(fit))
+    data = read_score_set(scored_paths, Path(labels) if labels else None)
+    if len(data.members) < 2:
+        raise InputError(f"Fusion needs two or more members, and there is only {data.members[0]}.")
+    fitting = None
+    if fit_paths:
+        try:
+            fitting = read_score_set(fit_paths, Path(fit_labels) if fit_labels else None)
+        except InputError as error:
+            raise InputError(str(error).replace("--labels", "--fit-labels")) from error
+        fitting = align_for_fitting(fitting, data)
+    elif len(data.labels) < FOLDS:
+        raise InputError(f"Cross-fitting needs {FOLDS} or more samples. Give --fit files.")
+    folder = None if out is None else storage.output_folder(out, "fusion")
+    ops.keep_compiled_programs()
+
+    fused, described, warnings = {}, {}, []
+    for name in rules or fusion.RULES:
+        rule, basis = fusion.RULES[name], fitting or data
+        try:
+            parameters = rule.fitted(basis.scores, basis.labels) if fitting or rule.measure else {}
+            if fitting:
+                fused[name] = rule(data.scores, parameters)
+            else:
+                fused[name] = fusion.cross_fit(
+                    rule, data.scores, data.labels, folds=FOLDS, seed=seed
+                )
+        except fusion.TooLargeError as error:
+            warnings.append(f"{name} is left out: {error}.")
+            continue
+        described[name] = {"fitted": rule.fit is not None} | describe_rule(
+            name, parameters, data.members
+        )
+    if not fused:
+        raise InputError(" ".join(warnings))
+    result = _summarise(data, fused, described)
+    result["fitted_on"] = (
+        f"{len(fitting.labels):,} other samples" if fitting else f"{FOLDS}-fold cross-fitting"
+    )
+    if result["unnormalised_rows"]:
+        warnings.append(
+            f"{result['unnormalised_rows']:,} rows do not sum to 1. They are used as they are."
+        )
+    result["warnings"] = warnings
+    if folder is not None:
+        _write(folder, data, fused, result)
+    return result
+
+
+def _summarise(
+    data: ScoreSet, fused: dict[str, np.ndarray], described: dict[str, dict[str, Any]]
+) -> dict[str, Any]:
+    members = {
+        name: fusion.decide(own) for name, own in zip(data.members, data.scores, strict=True)
+    }
+    decisions = {name: fusion.decide(own, data.scores) for name, own in fused.items()}
+    outcome = summary.Outcome(
+        data.classes, data.labels, np.arange(len(data.labels)), members, decisions
+    )
+    result = {"samples": len(data.labels), "classes": data.classes, **summary.compare(outcome)}
+    best_member, best_rule = (
+        max(result[side], key=lambda name: result[side][name]["accuracy"])
+        for side in ("members", "rules")
+    )
+    for name, entry in result["rules"].items():
+        entry |= described[name] | {
+            "test": summary.paired_test(outcome, name, best_member, members[best_member])
+        }
+    return result | {
+        "unnormalised_rows": int((np.abs(data.scores.sum(2) - 1) > 1e-3).sum()),
+        "fusion_verdict": _verdict(best_rule, result["rules"]),
+    }
+
+
+def _verdict(best: str, rules: dict[str, Any]) -> str:
+    test = rules[best]["test"]
+    if test["gained"] <= test["lost"]:
+        return f"Fusion does not beat the best member, {test['against']}: no rule is more accurate."
+    # The best of many rules was picked on these rows, which its p-value must pay for.
+    corrected = test | {"p_value": min(test["p_value"] * len(rules), 1.0)}
+    verdict = summary.fusion_verdict(best, corrected)
+    return f"{verdict} The p-value allows for picking the best of {len(rules)} rules."
+
+
+def _as_paths(paths: Paths) -> list[Path]:
+    return [
+        Path(p).expanduser() for p in ([paths] if isinstance(paths, str | os.PathLike) else paths)
+    ]
+
+
+def _within_runs(scored: list[Path], fit: list[Path]) -> tuple[list[Path], list[Path]]:
+    """A run's test scores, fitted on its validation scores, where a run or its scores are named."""
+    places = [scored[0], scored[0] / "scores"] if len(scored) == 1 else []
+    if sorted(path.name for path in scored) == ["test", "validation"]:
+        places = [scored[0].parent]
+    for place in places:
+        if (place / "test").is_dir() and (place / "validation").is_dir():
+            return [place / "test"], fit or [place / "validation"]
+    return scored, fit
+
+
+def _write(
+    folder: Path, data: ScoreSet, fused: dict[str, np.ndarray], result: dict[str, Any]
+) -> None:
+    storage.write_json(folder / "metrics.json", result)
+    for sheet in sheets.fusion_sheets(result):
+        sheet.write(folder / "tables")
+    ids = data.ids or range(1, len(data.labels) + 1)
+    decisions = [data.labels, *(fusion.decide(own, data.scores) for own in fused.values())]
+    rows = (
+        [name, *(data.classes[c] for c in row)]
+        for name, row in zip(ids, np.transpose(decisions), strict=True)
+    )
+    tables.write_csv(folder / "predictions.csv", [["id", "label", *fused], *rows])

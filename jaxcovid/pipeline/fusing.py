@@ -1,0 +1,100 @@
+"""A recipe's fusion rules and calibration, fitted on validation scores."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from jaxcovid import fusion, settings
+from jaxcovid.errors import InputError
+from jaxcovid.evaluation import calibration
+from jaxcovid.evaluation.summary import Outcome
+
+Scores = Mapping[str, np.ndarray]
+
+
+@dataclass(frozen=True)
+class Fuser:
+    """Attributes:
+    members: The members that are fused, in the order of the rules' parameters.
+    parameters: Each rule's, as lists. The first rule is the model's own.
+    power: The calibration of that rule's scores.
+    """
+
+    members: list[str]
+    parameters: dict[str, dict[str, Any]]
+    power: float
+
+    @classmethod
+    def fit(cls, recipe: settings.Recipe, scores: Scores, labels: np.ndarray) -> "Fuser":
+        members = list(recipe.fused_members)
+        stacked = np.stack([scores[name] for name in members])
+        parameters = {}
+        for name in recipe.rules:
+            try:
+                fitted = fusion.RULES[name].fitted(stacked, labels)
+            except fusion.TooLargeError as error:
+                raise InputError(f"The rule {name} cannot be fitted: {error}.") from error
+            parameters[name] = {key: value.tolist() for key, value in fitted.items()}
+        fused = cls(members, parameters, 1.0)._fused(recipe.fusion.rule, stacked)
+        return cls(members, parameters, calibration.fit_power(fused, labels))
+
+    def probabilities(self, scores: Scores) -> np.ndarray:
+        """The model's own rule, calibrated. The largest of a row is the class that it picks."""
+        stacked = self._stack(scores)
+        fused = self._fused(next(iter(self.parameters)), stacked)
+        return calibration.calibrate(fused, self.power, fusion.decide(fused, stacked))
+
+    def outcome(
+        self, scores: Scores, classes: list[str], labels: np.ndarray, groups: np.ndarray
+    ) -> Outcome:
+        stacked = self._stack(scores)
+        members = {name: fusion.decide(own) for name, own in scores.items()}
+        rules = {
+            name: fusion.decide(self._fused(name, stacked), stacked) for name in self.parameters
+        }
+        return Outcome(classes, labels, groups, members, rules, self.probabilities(scores))
+
+    def describe(self) -> dict[str, dict[str, Any]]:
+        return {
+            name: describe_rule(name, parameters, self.members)
+            for name, parameters in self.parameters.items()
+        }
+
+    def _stack(self, scores: Scores) -> np.ndarray:
+        return np.stack([scores[name] for name in self.members])
+
+    def _fused(self, name: str, stacked: np.ndarray) -> np.ndarray:
+        return fusion.RULES[name](stacked, _arrays(self.parameters[name]))
+
+
+def require_rules(names: Iterable[str]) -> None:
+    for name in names:
+        if name not in fusion.RULES:
+            raise InputError(
+                f"There is no fusion rule {name!r}. Choose from: {', '.join(fusion.RULES)}; "
+                "or add its plugin."
+            )
+
+
+def describe_rule(name: str, parameters: Mapping[str, Any], members: list[str]) -> dict[str, Any]:
+    """Lambda, densities, Shapley values and any collapse of a rule that is a fuzzy integral."""
+    build = fusion.RULES[name].measure
+    if build is None:
+        return {}
+    measure = build(**_arrays(parameters))
+    shapley = fusion.shapley(measure).reshape(len(members), -1).mean(1)
+    collapse = fusion.collapse(measure) if len(members) > 1 else None
+    result = {
+        "shapley": dict(zip(members, shapley.tolist(), strict=True)),
+        "collapsed_to": f"member {members[collapse]}" if isinstance(collapse, int) else collapse,
+    }
+    if isinstance(measure, fusion.LambdaMeasure) and not measure.class_shape:
+        densities = dict(zip(members, measure.densities.tolist(), strict=True))
+        return result | {"lambda": float(measure.lam), "densities": densities}
+    return result
+
+
+def _arrays(parameters: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    return {key: np.asarray(value) for key, value in parameters.items()}

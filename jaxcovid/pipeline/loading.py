@@ -1,0 +1,122 @@
+"""DATA arguments to a checked and split data set, with each host reading its share."""
+
+import collections
+import hashlib
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxcovid import settings
+from jaxcovid.data import splits
+from jaxcovid.data.dataset import Dataset, assemble
+from jaxcovid.data.labelling import read_labelled
+from jaxcovid.data.manifest import SPLITS, TEST, Example
+from jaxcovid.data.pixels import PixelCache
+from jaxcovid.errors import InputError
+from jaxcovid.training import hosts
+
+Data = str | Path | Sequence[str | Path]
+
+
+def load_dataset(data: Data, spec: settings.Data, known: Sequence[str] | None = None) -> Dataset:
+    collection = read_labelled([data] if isinstance(data, str | os.PathLike) else data, spec, known)
+    order = mixed_order(collection.examples)
+    own, cache = hosts.share(order), PixelCache(spec.size)
+    own_facts, own_failures = cache.scan([collection.examples[row].path for row in own])
+    facts = hosts.gather(own_facts)[np.argsort(order)]
+    causes = hosts.gather_json([(int(own[i]), cause) for i, cause in own_failures.items()])
+    return assemble(collection, facts, dict(pair for part in causes for pair in part), cache)
+
+
+def mixed_order(examples: Sequence[Example]) -> np.ndarray:
+    """A random-looking order that any subset inherits.
+
+    Hosts take consecutive parts of it, to read and later to train on, so each keeps to nearly the
+    same images throughout.
+    """
+    names = (f"{e.label}/{os.path.basename(e.path)}".encode(errors="replace") for e in examples)
+    return np.argsort([hashlib.sha256(name).hexdigest() for name in names], kind="stable")
+
+
+def require_readable(dataset: Dataset, skip: bool, remedy: str) -> None:
+    count = len(dataset.unreadable)
+    if count and (not skip or not len(dataset)):
+        listed = "\n".join(f"  {path}: {cause}" for path, cause in dataset.unreadable)
+        raise InputError(
+            f"{count} of the files cannot be read:\n{listed}\nMend them, or add {remedy}."
+        )
+    dataset.warnings.extend(f"Left out {path}: {cause}." for path, cause in dataset.unreadable)
+
+
+def split_dataset(dataset: Dataset, recipe: settings.Recipe) -> tuple[Dataset, np.ndarray]:
+    """Each image's split, without the images that would leak into a collection's own test set."""
+    spec = recipe.data
+    assigned = splits.assign_splits(
+        dataset.labels,
+        dataset.groups(spec.keep_copies_together),
+        dataset.column("split"),
+        validation=spec.validation,
+        test=spec.test,
+        seed=recipe.seed,
+    )
+    dataset.warnings.extend(_findings(dataset))
+    if (leaked := assigned == splits.LEAKED).any():
+        example = dataset.examples[leaked.argmax()].path
+        dataset.warnings.append(
+            f"The given split leaks: {leaked.sum()} images outside its test set, such as {example}, "
+            "share a patient or a copy with one inside. They are left out."
+        )
+        dataset = dataset.without(leaked, "leaks into the given test set")
+    return dataset, assigned[~leaked]
+
+
+def require_trainable(dataset: Dataset, assigned: np.ndarray) -> None:
+    if len(dataset.classes) < 2:
+        raise InputError(
+            f"The data has a single class, {dataset.classes[0]!r}. Training needs two."
+        )
+    for label, name in enumerate(dataset.classes):
+        own = assigned[dataset.labels == label]
+        given_test = TEST in dataset.column("split")
+        if empty := [s for s in SPLITS if s not in own and not (s == TEST and given_test)]:
+            raise InputError(
+                f"Class {name!r} has {len(own)} images, and none is left for the {empty[0]} split. "
+                "A class needs at least three that are neither copies of each other nor of one "
+                f"patient. Add images, or drop it with --map '{name}='."
+            )
+
+
+def _findings(dataset: Dataset) -> list[str]:
+    findings = [
+        "One image has several labels: " + ", ".join(f"{e.path} ({e.label})" for e in copies) + "."
+        for copies in dataset.copy_sets()
+        if len({example.label for example in copies}) > 1
+    ]
+    if unknown := int((dataset.column("patient") == "").sum()):
+        findings.append(
+            f"{unknown:,} of {len(dataset):,} images have no patient id, so it cannot be verified "
+            "that each patient stays on one side of the split."
+        )
+    return findings
+
+
+def census(dataset: Dataset, assigned: np.ndarray) -> dict[str, Any]:
+    """Counts of each class in all, by split and by source, and of what was left out."""
+
+    def counts(rows: np.ndarray) -> dict[str, int]:
+        totals = np.bincount(dataset.labels[rows], minlength=len(dataset.classes))
+        return dict(zip(dataset.classes, totals.tolist(), strict=True))
+
+    sources = dataset.column("source")
+    named = sorted(set(sources)) if any(sources) else []
+    return {
+        "images": len(dataset),
+        "classes": counts(np.arange(len(dataset))),
+        "splits": {split: counts(assigned == split) for split in SPLITS},
+        "sources": {source or "unknown": counts(sources == source) for source in named},
+        "patients": len(set(dataset.column("patient")) - {""}),
+        "left_out": dict(collections.Counter(reason for _, reason in dataset.left_out)),
+    }

@@ -1,0 +1,127 @@
+"""What `train` and `evaluate` return, and the files that they write for it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxcovid import storage
+from jaxcovid.data import manifest, tables
+from jaxcovid.data.dataset import Dataset
+from jaxcovid.evaluation import summary
+from jaxcovid.pipeline.model import Model
+from jaxcovid.pipeline.model_files import NOTICE
+from jaxcovid.pipeline.recipes import to_toml
+
+WORST_ERRORS = 8
+EXPLAINED = 8
+
+
+class Metrics(dict[str, Any]):
+    """The content of `metrics.json`. Its keys can be read as attributes too."""
+
+    def __getattr__(self, key: str) -> Any:
+        if key not in self:
+            raise AttributeError(key)
+        return self[key]
+
+    def __repr__(self) -> str:
+        return f"Metrics(accuracy={self['accuracy']:.4f}, images={self['images']}, ...)"
+
+
+@dataclass(frozen=True)
+class Scored:
+    """A model's scores on some rows of a data set."""
+
+    model: Model
+    dataset: Dataset
+    rows: np.ndarray
+    outcome: summary.Outcome
+
+    def metrics(self) -> Metrics:
+        result = Metrics(summary.summarise(self.outcome, self.model.recipe.seed))
+        for name, described in self.model.fuser.describe().items():
+            result["rules"][name] |= described
+        sources = self.dataset.column("source")[self.rows]
+        if any(sources):
+            result["by_source"] = summary.by_source(self.outcome, sources)
+        patients = self.dataset.column("patient")[self.rows]
+        result["patients_known"] = bool(all(patients))
+        result["warnings"] = self.dataset.warnings
+        result["notice"] = NOTICE
+        return result
+
+    def write(self, folder: Path, metrics: Metrics) -> None:
+        from jaxcovid.report import page
+
+        outcome, paths = self.outcome, self.dataset.column("path")[self.rows]
+        assert outcome.probabilities is not None
+        write_scores(
+            folder / "predictions.csv", self.dataset, self.rows, outcome.probabilities, True
+        )
+        manifest.write_left_out(
+            folder / "left_out.csv", [*self.dataset.unreadable, *self.dataset.left_out]
+        )
+        storage.write_json(folder / "metrics.json", metrics)
+        confidence, wrong = outcome.probabilities.max(1), outcome.predicted != outcome.labels
+        errors = [row for row in np.argsort(-confidence, kind="stable") if wrong[row]][
+            :WORST_ERRORS
+        ]
+        shown = np.array([*_typical(outcome), *errors], int)
+        self.dataset.load(self.rows[shown])
+        maps = self.model.maps(
+            lambda i: self.dataset.pixels(self.rows[shown[i]]), outcome.predicted[shown]
+        )
+        cases = [
+            page.Case(
+                Path(paths[row]).name,
+                outcome.classes[outcome.labels[row]],
+                outcome.classes[outcome.predicted[row]],
+                float(confidence[row]),
+                pixels,
+                own,
+            )
+            for row, (_, pixels, own) in zip(shown, maps, strict=True)
+        ]
+        page.write_report(folder, metrics, outcome, cases, to_toml(self.model.recipe))
+
+
+def write_member_scores(
+    folder: Path, dataset: Dataset, rows: np.ndarray, scores: Mapping[str, np.ndarray]
+) -> None:
+    with storage.replacing(folder) as draft:
+        for name, own in scores.items():
+            write_scores(draft / f"{name}.csv", dataset, rows, own)
+
+
+def write_scores(
+    path: Path,
+    dataset: Dataset,
+    rows: np.ndarray,
+    scores: np.ndarray,
+    with_prediction: bool = False,
+) -> None:
+    classes: Sequence[str] = dataset.classes
+    lines = [
+        ["path", "label", *["prediction"] * with_prediction, *(f"p_{name}" for name in classes)]
+    ]
+    for row, own in zip(rows, scores.astype(np.float32), strict=True):
+        example = dataset.examples[row]
+        lines.append(
+            [example.path, example.label, *[classes[own.argmax()]] * with_prediction, *own]
+        )
+    tables.write_csv(path, lines)
+
+
+def _typical(outcome: summary.Outcome) -> list[int]:
+    """Right answers of each class, drawn at random so that the maps are not picked to look good."""
+    right = np.random.default_rng(0).permutation(
+        np.flatnonzero(outcome.predicted == outcome.labels)
+    )
+    each = max(EXPLAINED // len(outcome.classes), 1)
+    by_class = (
+        right[outcome.labels[right] == label][:each] for label in range(len(outcome.classes))
+    )
+    return [int(row) for rows in by_class for row in rows][:EXPLAINED]

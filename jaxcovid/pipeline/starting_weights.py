@@ -1,0 +1,73 @@
+"""The variables that training starts from."""
+
+import zlib
+from collections.abc import Sequence
+
+import jax
+import numpy as np
+
+from jaxcovid import backbones, settings
+from jaxcovid.backbones import Variables
+from jaxcovid.errors import InputError
+from jaxcovid.models.ensemble import is_pretrained
+from jaxcovid.models.networks import Network
+
+BACKBONE, PART = "backbone", "parts_"
+
+
+def load_backbones(recipe: settings.Recipe) -> dict[str, Variables]:
+    """Each member's backbone, up to its stage. Members that name the same one share it."""
+    loaded: dict[tuple[str, str, str], Variables] = {}
+    result = {}
+    for name, spec in recipe.members.items():
+        if not spec.backbone:
+            continue
+        key = (spec.backbone, spec.stage, spec.weights)
+        if key not in loaded:
+            try:
+                _, loaded[key] = backbones.load(
+                    spec.backbone,
+                    is_pretrained(spec, recipe),
+                    weights=spec.weights or None,
+                    stage=spec.stage or None,
+                    seed=recipe.seed,
+                )
+            except InputError as error:
+                raise InputError(str(error).replace("members.NAME.", f"members.{name}.")) from error
+        result[name] = loaded[key]
+    return result
+
+
+def nest(children: dict[str, Variables]) -> Variables:
+    """The variables of a module's children, as that module's."""
+    groups = {group for variables in children.values() for group in variables}
+    return {
+        group: {name: own[group] for name, own in children.items() if group in own}
+        for group in groups
+    }
+
+
+def parts_of(trained: Sequence[Variables]) -> Variables:
+    return nest({f"{PART}{index}": variables for index, variables in enumerate(trained)})
+
+
+def initialise(
+    name: str, network: Network, inputs: tuple[np.ndarray, ...], given: Variables, seed: int
+) -> Variables:
+    """Seeded variables for a network, with those in `given` taken as they are."""
+
+    def fresh(key: jax.Array, inputs: tuple[jax.Array, ...], given: Variables) -> Variables:
+        return _overlay(dict(network.init(key, inputs)), given)
+
+    # By name, so that adding a member changes no other.
+    key = jax.random.fold_in(jax.random.key(seed), zlib.crc32(name.encode()))
+    return jax.jit(fresh)(key, inputs, given)
+
+
+def _overlay(tree: Variables, given: Variables) -> Variables:
+    return {
+        name: _overlay(value, given.get(name, {}))
+        if isinstance(value, dict)
+        else given.get(name, value)
+        for name, value in tree.items()
+    }

@@ -1,0 +1,190 @@
+"""The report's charts."""
+
+import io
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator, PercentFormatter
+
+from jaxcovid.evaluation import metrics as measure
+from jaxcovid.evaluation.summary import Outcome
+
+Json = Mapping[str, Any]
+# Okabe and Ito's colours, which stay distinct under colour blindness.
+COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#999999"]
+STYLE: Any = {
+    "text.parse_math": False,  # a class may be called "$5"
+    "svg.fonttype": "none",
+    "pdf.fonttype": 42,
+    "font.size": 9,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.prop_cycle": matplotlib.cycler(linestyle=["-", "--"]) * matplotlib.cycler(color=COLOURS),
+    "legend.frameon": False,
+}
+WIDTH, HEIGHT = 4.2, 3.4
+MAX_LABEL = 24
+
+
+class Chart(NamedTuple):
+    name: str
+    title: str
+    svg: bytes
+    pdf: bytes
+
+
+def charts(metrics: Json, outcome: Outcome) -> Iterator[Chart]:
+    yield _chart("accuracy", "Accuracy, with 95% intervals", _accuracy, metrics)
+    yield _chart(
+        "confusion", f"Confusion matrix of {outcome.rule}", _confusion, outcome, outcome.predicted
+    )
+    best = metrics["tests"][0]["against"]
+    title = f"Confusion matrix of the best member, {best}"
+    yield _chart("confusion_best_member", title, _confusion, outcome, outcome.members[best])
+    yield _chart("roc", "ROC, each class against the rest", _curves, outcome, False)
+    yield _chart("precision_recall", "Precision and recall", _curves, outcome, True)
+    yield _chart("calibration", "Calibration; a dot's area is its images", _calibration, outcome)
+    if any(metrics.get("training", {}).values()):
+        for key, title in (("loss", "Training loss"), ("validation_loss", "Validation loss")):
+            yield _chart(
+                key, f"{title}; the dot is the epoch kept", _training, metrics["training"], key
+            )
+    if any("shapley" in rule for rule in metrics["rules"].values()):
+        yield _chart(
+            "shapley",
+            "Shapley values: each member's part in the fusion",
+            _shapley,
+            metrics["rules"],
+        )
+
+
+def _chart(name: str, title: str, draw: Callable[..., None], *arguments: Any) -> Chart:
+    files = {"svg": io.BytesIO(), "pdf": io.BytesIO()}
+    with matplotlib.rc_context(STYLE):
+        figure = Figure((WIDTH, HEIGHT), layout="constrained")
+        draw(figure.add_subplot(), *arguments)
+        for kind, file in files.items():
+            figure.savefig(file, format=kind)
+            figure.set_layout_engine("none")
+    return Chart(name, title, files["svg"].getvalue(), files["pdf"].getvalue())
+
+
+def _short(text: str) -> str:
+    text = "".join(character if character.isprintable() else " " for character in text)
+    return text if len(text) <= MAX_LABEL else f"{text[: MAX_LABEL - 1]}…"
+
+
+def _accuracy(axes: Axes, metrics: Json) -> None:
+    entries = [
+        (name, entry, side)
+        for side in ("members", "rules")
+        for name, entry in metrics[side].items()
+    ]
+    for row, (_, entry, side) in enumerate(entries):
+        colour = COLOURS[side == "rules"]
+        axes.plot(entry["accuracy_interval"], [row, row], "-", color=colour)
+        axes.plot(entry["accuracy"], row, "o", color=colour)
+    axes.set_yticks(range(len(entries)), [_short(name) for name, _, _ in entries])
+    axes.invert_yaxis()
+    axes.xaxis.set_major_locator(MaxNLocator(5))
+    axes.xaxis.set_major_formatter(PercentFormatter(1))
+    axes.set_xlabel("Members in blue, rules in orange")
+    axes.grid(axis="x", alpha=0.3)
+
+
+def _confusion(axes: Axes, outcome: Outcome, predicted: np.ndarray) -> None:
+    size, names = len(outcome.classes), [_short(name) for name in outcome.classes]
+    counts = measure.confusion(outcome.labels, predicted, size, np.ones((1, len(predicted))))[0]
+    shares = counts / np.maximum(counts.sum(1, keepdims=True), 1)
+    axes.pcolormesh(range(size), range(size), shares, cmap="Blues", vmin=0, vmax=1)
+    for (row, column), count in np.ndenumerate(counts):
+        if size <= 12:
+            colour = "white" if shares[row, column] > 0.5 else "black"
+            axes.text(column, row, f"{count:.0f}", ha="center", va="center", color=colour)
+    axes.set_xticks(range(size), names, rotation=20, ha="right")
+    axes.set_yticks(range(size), names)
+    axes.set(xlabel="Called", ylabel="True class")
+    axes.invert_yaxis()
+
+
+def _curves(axes: Axes, outcome: Outcome, precision: bool) -> None:
+    assert outcome.probabilities is not None
+    lines = {}
+    for index, name in enumerate(outcome.classes):
+        positive, weights = outcome.labels == index, np.ones((1, len(outcome.labels)))
+        (true,), (false,) = measure.positives_found(
+            positive, outcome.probabilities[:, index], weights
+        )
+        if true[-1] and false[-1] and precision:
+            shares = true[1:] / (true + false)[1:]
+            lines[name] = axes.step(
+                true / true[-1], np.append(shares[0], shares), color=COLOURS[index % 8]
+            )[0]
+        elif true[-1] and false[-1]:
+            lines[name] = axes.plot(false / false[-1], true / true[-1], color=COLOURS[index % 8])[0]
+    _unit_square(
+        axes, *(("Recall", "Precision") if precision else ("1 - specificity", "Sensitivity"))
+    )
+    if not precision:
+        axes.plot([0, 1], [0, 1], ":", color="grey")
+    _legend(axes, lines)
+
+
+def _calibration(axes: Axes, outcome: Outcome) -> None:
+    assert outcome.probabilities is not None
+    weights = np.ones((1, len(outcome.labels)))
+    (count,), (confidence,), (right,) = measure.reliability(
+        outcome.labels, outcome.probabilities, weights
+    )
+    axes.plot([0, 1], [0, 1], ":", color="grey")
+    axes.scatter(confidence, right, 8 + 400 * count / count.sum(), alpha=0.7, clip_on=False)
+    _unit_square(axes, "Probability given to the class called", "Share that were right")
+
+
+def _training(axes: Axes, histories: Json, key: str) -> None:
+    lines = {}
+    for name, epochs in histories.items():
+        if epochs:
+            (lines[name],) = axes.plot(
+                [e["epoch"] for e in epochs], [max(e[key], 1e-6) for e in epochs]
+            )
+            kept = min(epochs, key=lambda epoch: epoch["validation_loss"])
+            axes.plot(
+                kept["epoch"],
+                max(kept[key], 1e-6),
+                "o",
+                linestyle="",
+                color=lines[name].get_color(),
+            )
+    axes.set(xlabel="Epoch", ylabel="Cross-entropy")
+    axes.set_ylim(bottom=0)
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    _legend(axes, lines)
+
+
+def _shapley(axes: Axes, rules: Json) -> None:
+    fuzzy = {name: rule["shapley"] for name, rule in rules.items() if "shapley" in rule}
+    members, height = list(next(iter(fuzzy.values()))), 0.8 / len(fuzzy)
+    bars = {
+        name: axes.barh(
+            np.arange(len(members)) + (i + 0.5) * height - 0.4, list(values.values()), height
+        )
+        for i, (name, values) in enumerate(fuzzy.items())
+    }
+    axes.set_yticks(range(len(members)), map(_short, members))
+    axes.set(xlim=(0, 1), xlabel="Shapley value")
+    axes.invert_yaxis()
+    _legend(axes, bars)
+
+
+def _unit_square(axes: Axes, across: str, up: str) -> None:
+    axes.set(xlim=(-0.02, 1.02), ylim=(-0.02, 1.02), xlabel=across, ylabel=up)
+
+
+def _legend(axes: Axes, handles: Mapping[str, Any]) -> None:
+    if 0 < len(handles) <= 16:
+        axes.legend(handles.values(), map(_short, handles), fontsize=8)

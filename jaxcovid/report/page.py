@@ -1,0 +1,87 @@
+"""`report.html`, and its figures and tables as files of their own."""
+
+import base64
+import io
+import warnings
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jinja2
+import numpy as np
+from PIL import Image
+
+from jaxcovid import __version__, storage
+from jaxcovid.evaluation.summary import Outcome
+from jaxcovid.report import figures, pictures, sheets
+
+
+class Case(NamedTuple):
+    """An image to show, with its Grad-CAM maps. The ensemble's comes first."""
+
+    name: str
+    label: str
+    called: str
+    confidence: float
+    pixels: np.ndarray
+    maps: Mapping[str, np.ndarray]
+
+
+def write_report(
+    folder: Path, metrics: Mapping[str, Any], outcome: Outcome, cases: Sequence[Case], recipe: str
+) -> None:
+    tables = [
+        sheets.by_source(metrics.get("by_source", {})),
+        sheets.comparison(metrics),
+        sheets.paired_tests(metrics),
+        sheets.measures(metrics),
+        sheets.overall(metrics),
+        sheets.per_class(metrics),
+        *sheets.protocol(metrics),
+        *(sheets.counts(metrics["data"]) if "data" in metrics else ()),
+    ]
+    tables = [sheet for sheet in tables if sheet.rows]
+    with warnings.catch_warnings():
+        # The page draws text with the browser's fonts, which have the glyphs that matplotlib lacks.
+        warnings.filterwarnings("ignore", "Glyph .* missing from font")
+        charts = list(figures.charts(metrics, outcome))
+    with storage.replacing(folder / "tables") as draft:
+        for sheet in tables:
+            sheet.write(draft)
+    with storage.replacing(folder / "figures") as draft:
+        draft.mkdir()
+        for chart in charts:
+            (draft / f"{chart.name}.svg").write_bytes(chart.svg)
+            (draft / f"{chart.name}.pdf").write_bytes(chart.pdf)
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("jaxcovid.report", "."),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {"embedded": _embedded, "picture": _picture}
+    page = environment.get_template("report.html.jinja").render(
+        metrics=metrics,
+        checks=sheets.checks(metrics),
+        tables={sheet.name: sheet for sheet in tables},
+        charts={chart.name: chart for chart in charts},
+        cases=cases,
+        recipe=recipe,
+        no_evidence=pictures.NO_EVIDENCE,
+        version=__version__,
+    )
+    storage.write_text(folder / "report.html", page.encode(errors="replace").decode())
+
+
+def _embedded(content: bytes, kind: str) -> str:
+    return f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
+
+
+def _picture(pixels: np.ndarray, heat: np.ndarray | None = None) -> str:
+    image, content = (
+        Image.fromarray(pixels) if heat is None else pictures.overlay(pixels, heat),
+        io.BytesIO(),
+    )
+    image.save(content, "JPEG", quality=85)
+    return _embedded(content.getvalue(), "jpeg")

@@ -1,0 +1,202 @@
+"""Metrics as tables and sentences, for the terminal, the report and papers alike."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from jaxcovid.report.sheet import Sheet
+
+Json = Mapping[str, Any]
+UNDEFINED = "undefined"
+SHARES = {
+    "accuracy": "Accuracy",
+    "balanced_accuracy": "Balanced accuracy",
+    "precision": "Precision",
+    "sensitivity": "Sensitivity",
+    "specificity": "Specificity",
+    "f1": "F1",
+}
+SCORES = {
+    "auroc": "AUROC",
+    "auprc": "AUPRC",
+    "log_loss": "Log loss",
+    "brier": "Brier score",
+    "calibration_error": "Calibration error",
+}
+
+
+def estimate(entry: Json, key: str = "accuracy") -> str:
+    """A metric with its 95% interval."""
+    value, interval = entry.get(key), entry.get(f"{key}_interval")
+    if value is None:
+        return UNDEFINED
+    scale, digits, unit = (100, 1, "%") if key in SHARES else (1, 3, "")
+    bounds = " to ".join(f"{scale * bound:.{digits}f}" for bound in interval or ())
+    return f"{scale * value:.{digits}f}{unit}" + (f" ({bounds})" if bounds else "")
+
+
+def checks(metrics: Json) -> list[tuple[bool, str]]:
+    """What a reader must know beside the accuracy, each with whether it is a cause for doubt."""
+    found = []
+    if all(name.startswith("synthetic-") for name in metrics["classes"]):
+        found.append(
+            (True, "The images are synthetic drawings: this says nothing of real radiographs.")
+        )
+    if shortcuts := metrics.get("shortcuts"):
+        found.append((shortcuts["strength"] != "none", shortcuts["verdict"]))
+    if own := metrics.get("own_test"):
+        fell = metrics["accuracy_interval"][1] < own["accuracy_interval"][0]
+        ending = ", so it does not carry over to this data." if fell else "."
+        found.append((fell, f"On its own test split the model scored {estimate(own)}{ending}"))
+    if failures := _failing_sources(metrics.get("by_source", {})):
+        found.append((True, f"It is wrong more often than right on: {'; '.join(failures)}."))
+    if metrics.get("seen_in_training") and metrics["seen_left_out"]:
+        found.append(
+            (False, f"{metrics['seen_in_training']:,} images that it was trained on are left out.")
+        )
+    if metrics.get("pretrained") is False:
+        found.append((True, "The backbones started from random weights."))
+    test = metrics["tests"][0]
+    found.append((test["gained"] <= test["lost"], metrics["fusion_verdict"]))
+    found += [
+        (False, line) for line in collapses({metrics["rule"]: metrics["rules"][metrics["rule"]]})
+    ]
+    return found
+
+
+def collapses(rules: Json) -> list[str]:
+    lines = []
+    for name, rule in rules.items():
+        simple = rule.get("collapsed_to")
+        if simple in ("mean", "weighted mean"):
+            lines.append(
+                f"The measure of {name} has collapsed to that of a {simple}: no members interact."
+            )
+        elif simple:
+            what = simple if simple.startswith("member") else f"the {simple}"
+            lines.append(f"The measure of {name} has collapsed to {what}.")
+    return lines
+
+
+def comparison(
+    metrics: Json, name: str = "members_and_rules", title: str = "Members and rules"
+) -> Sheet:
+    total = metrics.get("images") or metrics["samples"]
+    rows = [
+        [
+            kind,
+            key + " (the model)" * (kind == "rule" and key == metrics.get("rule")),
+            estimate(entry),
+            f"{entry['right']} of {total}",
+        ]
+        for kind, side in (("member", "members"), ("rule", "rules"))
+        for key, entry in metrics[side].items()
+    ]
+    return Sheet(name, title, ["Kind", "Name", "Accuracy (95% interval)", "Right"], rows, labels=2)
+
+
+def measures(metrics: Json) -> Sheet:
+    fuzzy = {name: rule for name, rule in metrics["rules"].items() if "shapley" in rule}
+    members = list(next(iter(fuzzy.values()), {}).get("shapley", ()))
+    rows = [
+        [
+            "lambda",
+            *(f"{rule['lambda']:z.3f}" if "lambda" in rule else "none" for rule in fuzzy.values()),
+        ],
+        *(
+            [member, *(f"{rule['shapley'][member]:.3f}" for rule in fuzzy.values())]
+            for member in members
+        ),
+    ]
+    return Sheet(
+        "measures", "Lambda, and each member's Shapley value", ["", *fuzzy], rows if fuzzy else []
+    )
+
+
+def fusion_sheets(result: Json) -> list[Sheet]:
+    return [sheet for sheet in (comparison(result), measures(result)) if sheet.rows]
+
+
+def overall(metrics: Json) -> Sheet:
+    rows = [
+        [title, estimate(metrics, key)]
+        for key, title in (SHARES | SCORES).items()
+        if key in metrics
+    ]
+    return Sheet("overall", "Overall", ["Metric", "Value (95% interval)"], rows)
+
+
+def per_class(metrics: Json) -> Sheet:
+    titles = {
+        k: t for k, t in (SHARES | SCORES).items() if k in next(iter(metrics["per_class"].values()))
+    }
+    rows = [
+        [name, str(entry["images"]), *(estimate(entry, key) for key in titles)]
+        for name, entry in metrics["per_class"].items()
+    ]
+    return Sheet("per_class", "By class", ["Class", "Images", *titles.values()], rows)
+
+
+def paired_tests(metrics: Json) -> Sheet:
+    rows = [
+        [t["against"], str(t["gained"]), str(t["lost"]), f"{t['p_value']:.2g}"]
+        for t in metrics["tests"]
+    ]
+    note = "Images that the model gets right and the other wrong, and the reverse. Exact and two-sided."
+    return Sheet("paired_tests", "Paired tests", ["Against", "Gained", "Lost", "p"], rows, note)
+
+
+def by_source(sources: Json, name: str = "by_source", title: str = "By source") -> Sheet:
+    rows = [
+        [
+            source,
+            label,
+            estimate(own),
+            f"{own['right']} of {own['images']}",
+            _commonest_error(label, own),
+        ]
+        for source, entry in sources.items()
+        for label, own in entry.get("classes", {}).items()
+    ]
+    header = ["Source", "Class", "Found (95% interval)", "Right", "Else mostly called"]
+    return Sheet(name, title, header, rows, labels=2)
+
+
+def counts(census: Json) -> list[Sheet]:
+    """Images of each class, by split and by source."""
+    found = []
+    for key, what in (("splits", "Split"), ("sources", "Source")):
+        rows = [[name, *map(str, own.values())] for name, own in census[key].items()]
+        header = [what, *census["classes"]]
+        found.append(
+            Sheet(f"class_by_{what.lower()}", f"Images by class and {what.lower()}", header, rows)
+        )
+    return found
+
+
+def protocol(metrics: Json) -> list[Sheet]:
+    if "protocol" not in metrics:
+        return []
+    rounds, pooled = metrics["protocol"]["rounds"], metrics["protocol"]["pooled"]
+    rows = [
+        [name, estimate(r), str(r["images"]), str(r["of_unseen_classes"])]
+        for name, r in rounds.items()
+    ]
+    header = ["Held out", "Accuracy (95% interval)", "Scored", "Of classes not in training"]
+    summary = Sheet("held_out", "Each part, scored by a model trained without it", header, rows)
+    if pooled:
+        return [summary, comparison(pooled, "cross_validation", "All folds together")]
+    return [summary, by_source(rounds, "held_out_by_class", "Sources left out, by class")]
+
+
+def _commonest_error(label: str, entry: Json) -> str:
+    wrong = {name: count for name, count in entry["called"].items() if name != label and count}
+    return max(wrong, key=wrong.__getitem__, default="")
+
+
+def _failing_sources(sources: Json) -> list[str]:
+    return [
+        f"{label} from {source} ({own['right']} of {own['images']} found)"
+        for source, entry in sources.items()
+        for label, own in entry["classes"].items()
+        if own["accuracy_interval"][1] < 0.5
+    ]
