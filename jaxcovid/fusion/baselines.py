@@ -7,35 +7,37 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxcovid.fusion.compiler import fold
+
 # The Gompertz rank of a score of 0, which a class outside a member's top k also gets.
 WORST_RANK = 1 - math.exp(-1)
 
 
 @jax.jit
 def mean(scores: Any) -> jax.Array:
-    return jnp.mean(scores, axis=0)
+    return fold(jnp.add, scores * 1.0) / len(scores)
 
 
 @jax.jit
 def weighted_mean(scores: Any, weights: Any) -> jax.Array:
     weights = jnp.asarray(weights)
-    return jnp.tensordot(weights / weights.sum(), scores, 1, precision="highest")
+    return fold(jnp.add, (scores.T * (weights / weights.sum())).T)
 
 
 @jax.jit
 def product(scores: Any) -> jax.Array:
     """The product's n-th root, which ranks the classes alike and does not underflow."""
-    return jnp.exp(jnp.log(scores).mean(0))
+    return jnp.exp(mean(jnp.log(scores)))
 
 
 @jax.jit
 def maximum(scores: Any) -> jax.Array:
-    return jnp.max(scores, axis=0)
+    return fold(jnp.maximum, scores)
 
 
 @jax.jit
 def minimum(scores: Any) -> jax.Array:
-    return jnp.min(scores, axis=0)
+    return fold(jnp.minimum, scores)
 
 
 @jax.jit
@@ -47,7 +49,7 @@ def median(scores: Any) -> jax.Array:
 def majority_vote(scores: Any) -> jax.Array:
     """Each class's share of the votes. A member whose top classes tie splits its vote."""
     top = scores == jnp.max(scores, axis=-1, keepdims=True)
-    return (top / top.sum(-1, keepdims=True)).mean(0)
+    return mean(top / top.sum(-1, keepdims=True))
 
 
 @functools.partial(jax.jit, static_argnames="top_k")
@@ -60,7 +62,7 @@ def gompertz(scores: Any, *, top_k: int = 2) -> jax.Array:
     threshold = jax.lax.top_k(scores, min(top_k, scores.shape[-1]))[0][..., -1:]
     kept = jnp.where(scores >= threshold, scores, 0)
     ranks = -jnp.expm1(-jnp.exp(-2 * kept))
-    return jnp.maximum(1 - ranks.mean(0) / WORST_RANK * (1 - kept.mean(0)), 0)
+    return jnp.maximum(1 - mean(ranks) / WORST_RANK * (1 - mean(kept)), 0)
 
 
 @jax.jit

@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxcovid.fusion.compiler import fold
 from jaxcovid.fusion.measures import Measure
 
 
@@ -53,7 +54,7 @@ def stacked(integral: Integral, scores: jax.Array, measure: Measure) -> jax.Arra
         weights = measure.gain(above, joined, index)
     else:
         weights = measure.worth(joined)
-    return _gather(integral, jax.lax.optimization_barrier(integral.term(scores, weights)))
+    return fold(integral.combine, jax.lax.optimization_barrier(integral.term(scores, weights)))
 
 
 def by_sorting(integral: Integral, scores: jax.Array, measure: Measure) -> jax.Array:
@@ -61,8 +62,4 @@ def by_sorting(integral: Integral, scores: jax.Array, measure: Measure) -> jax.A
     weights = measure.chain(order)
     if integral.uses_gain:
         weights = jnp.diff(weights, axis=0, prepend=0)
-    return _gather(integral, integral.term(jnp.take_along_axis(scores, order, axis=0), weights))
-
-
-def _gather(integral: Integral, terms: jax.Array) -> jax.Array:
-    return terms.sum(0) if integral.uses_gain else terms.max(0)
+    return fold(integral.combine, integral.term(jnp.take_along_axis(scores, order, axis=0), weights))

@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxcovid.fusion.compiler import apart
 from jaxcovid.fusion.mobius import member_count, membership, mobius
 
 # For each member, whether it is in the set: an array, or a bool where that is known when tracing.
@@ -171,7 +172,10 @@ class SymmetricMeasure(Measure):
         return self.levels.shape[1:]
 
     def worth(self, inside: Inside) -> jax.Array:
-        return _lookup(self.levels, sum(jnp.asarray(flag, jnp.int32) for flag in inside))
+        size, worth = sum(jnp.asarray(flag, jnp.int32) for flag in inside), self.levels[0]
+        for count in range(1, len(self.levels)):
+            worth = jnp.where(size == count, self.levels[count], worth)
+        return worth
 
     def chain(self, order: jax.Array) -> jax.Array:
         return _lookup(self.levels, 1 + jax.lax.broadcasted_iota(jnp.int32, order.shape, 0))
@@ -235,6 +239,8 @@ def _lookup(table: jax.Array, index: jax.Array | np.ndarray | int) -> jax.Array:
     """`table[index]`, from each class's own column where the table has one."""
     if isinstance(index, int):
         return table[index]
+    # A gather is not vectorised, and would keep the rest of its loop from it too.
+    index = apart(jnp.asarray, index)
     columns = (jnp.arange(size) for size in table.shape[1:])
     return table.at[(index, *columns)].get(mode="promise_in_bounds", wrap_negative_indices=False)
 

@@ -7,12 +7,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxcovid.fusion.compiler import apart, fold
 from jaxcovid.fusion.fitting import accuracy_densities, check_fit_data
-from jaxcovid.fusion.integrals import kernel_for
+from jaxcovid.fusion.layout import kernel_for
 from jaxcovid.fusion.kernels import CHOQUET, SUGENO, Integral
 from jaxcovid.fusion.lambda_solver import solve_lambda
 from jaxcovid.fusion.measures import LambdaMeasure
 
+Arrays = tuple[jax.Array, ...]
 IntegralName = Literal["sugeno", "choquet"]
 INTEGRALS = {"sugeno": SUGENO, "choquet": CHOQUET}
 
@@ -23,7 +25,6 @@ DEFAULT_WORK = 20_000_000_000
 # Candidates lie along the vector lanes, and samples go in blocks that stay in cache.
 LANES = 256
 BLOCK = 1 << 20
-MAX_UNROLLED_CLASSES = 4
 
 
 class Fitness(NamedTuple):
@@ -50,7 +51,7 @@ def score_densities(
     scores = np.take_along_axis(scores, order[None], axis=2)
     mean = scores.mean(0, dtype=np.float64)
     # Rounding the size up lets the folds of a cross-fit share one compiled program.
-    rows = min(max(BLOCK // (LANES * classes * members), 1), 128)
+    rows = min(max(BLOCK // (LANES * classes * members), 1), 64)
     blocks = (
         _in_blocks(scores.transpose(1, 0, 2).astype(np.float32), rows).transpose(0, 2, 3, 1),
         _in_blocks(mean[:, :1] > mean, rows).transpose(0, 2, 1),
@@ -111,20 +112,22 @@ def _in_blocks(array: np.ndarray, size: int) -> np.ndarray:
 
 @functools.partial(jax.jit, static_argnums=0)
 def _score(
-    integral: Integral, blocks: tuple[jax.Array, ...], lanes: jax.Array
-) -> tuple[jax.Array, ...]:
-    def score_lanes(densities: jax.Array) -> tuple[jax.Array, ...]:
+    integral: Integral, blocks: Arrays, lanes: jax.Array
+) -> Arrays:
+    def score_lanes(densities: jax.Array) -> Arrays:
         measure = LambdaMeasure(densities, solve_lambda(densities))
 
-        def add_block(totals: jax.Array, block: tuple[jax.Array, ...]) -> tuple[jax.Array, None]:
+        def add_block(totals: Arrays, block: Arrays) -> tuple[Arrays, None]:
             scores, wins_tie, real = (part[..., None] for part in block)
-            fused = kernel_for(measure)(integral, scores, measure)
+            fused = apart(functools.partial(kernel_for(measure), integral), scores, measure)
             wins = (fused[0] > fused[1:]) | ((fused[0] == fused[1:]) & wins_tie[1:])
-            share = fused[0] / jnp.maximum(fused.sum(0), 1e-30)
-            sums = jnp.stack([wins.all(0), jnp.square(1 - share)])
-            return totals + (sums * real).sum(1), None
+            share = fused[0] / jnp.maximum(fold(jnp.add, fused), 1e-30)
+            right, error = totals
+            return (right + fold(jnp.logical_and, wins) * real, error + (1 - share) ** 2 * real), None
 
-        totals, _ = jax.lax.scan(add_block, jnp.zeros((2, LANES), jnp.float32), blocks)
-        return totals[0], totals[1], measure.lam
+        # Rows are summed once, after the loop, which then holds only elementwise work.
+        zeros = jnp.zeros((blocks[-1].shape[1], LANES), jnp.float32)
+        (right, error), _ = jax.lax.scan(add_block, (zeros, zeros), blocks)
+        return fold(jnp.add, right), fold(jnp.add, error), measure.lam
 
     return jax.lax.map(score_lanes, lanes)
