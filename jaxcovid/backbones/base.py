@@ -1,7 +1,7 @@
 """What every backbone is: a sequence of named blocks that can be cut anywhere."""
 
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import partial, reduce
 from typing import Any, ClassVar
 
 import flax.linen as nn
@@ -86,7 +86,8 @@ class Backbone(nn.Module):
             batch: Train batch norm on this batch. "batch_stats" must then be mutable.
             grid: Average the maps to this many cells a side, while they are still in cache.
         """
-        layers = Layers(self, self.policy, self.epsilon, batch)
+        ready = self.get_variable(PREPARED, PREPARED, {})
+        layers = Layers(self, self.policy, self.epsilon, batch, dict(ready))
         first = self.depth(self.after) if self.after else 0
         last = self.depth(self.until) if self.until else None
         blocks = [partial(block, layers) for _, block in list(self.blocks())[first:last]]
@@ -95,11 +96,17 @@ class Backbone(nn.Module):
             *blocks,
             *([partial(ops.pool_to_grid, cells=grid)] if grid else []),
         ]
-        if batch is None and not self.is_mutable_collection(PREPARED):
+        # A train step that prepares the weights itself has also cut the batch to size.
+        if ready and not self.is_mutable_collection("batch_stats"):
             return ops.chain(blocks, x, self.policy)
-        for block in blocks:
-            x = block(x)
-        return x
+        y = reduce(lambda y, block: block(y), blocks, x)
+        if self.is_mutable_collection(PREPARED) and not self.is_initializing():
+            self.put_variable(PREPARED, PREPARED, layers.prepared)
+        whole = ready or batch is not None or self.is_initializing() or len(x) == 1
+        if whole or not self.policy.cpu_paths:
+            return y
+        # That pass is dropped. It prepared the weights here, outside the loop over images.
+        return ops.chain(blocks, x, self.policy)
 
     @nn.nowrap
     def _as_input(self, x: jax.Array) -> jax.Array:

@@ -31,13 +31,15 @@ class Layers:
     """Applies layers with a bound module's variables.
 
     With a `batch`, batch norm uses and records that batch's statistics.
-    Without one it uses the stored statistics, folded into the kernel.
+    Without one it uses the stored statistics, folded into the kernel. Each layer's weights are
+    made ready once, into `prepared`.
     """
 
     module: nn.Module
     policy: ops.Policy
     epsilon: float
-    batch: ops.Batch | None = None
+    batch: ops.Batch | None
+    prepared: dict[str, Any]
 
     def conv(
         self,
@@ -49,6 +51,7 @@ class Layers:
         stride: int = 1,
         padded: bool = True,
         norm: str | None = None,
+        bias: bool = True,
         act: Activation | None = None,
     ) -> jax.Array:
         """Convolve, apply the batch norm named `norm` or else a bias, then `act`.
@@ -59,38 +62,36 @@ class Layers:
         channels = x.shape[-1]
         shape = (rows, columns, *((channels, features) if features else (1, channels)))
         padding = (rows // 2, columns // 2) if padded else (0, 0)
-        if norm is not None and self.batch is not None:
-            kernel = self._param(f"{name}.weight", shape)
-            y = ops.conv(x, kernel, stride=stride, padding=padding, policy=self.policy)
-            scale, bias = self._affine(norm, *self._observe(y, norm, self.batch))
-            y = y * scale.astype(y.dtype)
-        else:
-            kernel, bias = self._folded(name, norm, shape, x.shape, stride)
-            y = ops.conv(x, kernel, stride=stride, padding=padding, policy=self.policy)
-        y = y + bias.astype(y.dtype)
+        learns = norm is not None and self.batch is not None
+        if name not in self.prepared:
+            kernel, offset = self._param(f"{name}.weight", shape), None
+            if norm is None and bias:
+                offset = self._param(f"{name}.bias", shape[-1:])
+            elif norm is not None and not learns:
+                scale, offset = self._affine(norm, *self._stored(norm, shape[-1:]))
+                kernel = kernel * scale
+            kernel = ops.prepare_kernel(kernel, x.shape, stride=stride, policy=self.policy)
+            self.prepared[name] = kernel, offset
+        kernel, offset = self.prepared[name]
+        y = ops.conv(x, kernel, stride=stride, padding=padding, policy=self.policy)
+        y = y if offset is None else y + offset.astype(y.dtype)
+        y = self.norm(y, norm) if norm and learns else y
         return y if act is None else act(y)
+
+    def norm(self, x: jax.Array, name: str) -> jax.Array:
+        """Batch norm on its own."""
+        if self.batch is not None:
+            self.prepared[name] = self._affine(name, *self._observe(x, name, self.batch))
+        elif name not in self.prepared:
+            self.prepared[name] = self._affine(name, *self._stored(name, x.shape[-1:]))
+        scale, offset = self.prepared[name]
+        return x * scale.astype(x.dtype) + offset.astype(x.dtype)
 
     def max_pool(self, x: jax.Array, size: int, stride: int, padding: int = 0) -> jax.Array:
         return ops.max_pool(x, size, stride=stride, padding=padding, policy=self.policy)
 
     def average_pool(self, x: jax.Array, size: int, stride: int, padding: int = 0) -> jax.Array:
         return ops.average_pool(x, size, stride=stride, padding=padding, policy=self.policy)
-
-    def _folded(
-        self, name: str, norm: str | None, shape: Shape, input_shape: Shape, stride: int
-    ) -> tuple[jax.Array, jax.Array]:
-        if self.module.has_variable(PREPARED, name):
-            return self.module.get_variable(PREPARED, name)
-        kernel = self._param(f"{name}.weight", shape)
-        if norm is None:
-            bias = self._param(f"{name}.bias", shape[-1:])
-        else:
-            scale, bias = self._affine(norm, *self._stored(norm, shape[-1:]))
-            kernel = kernel * scale
-        kernel = ops.prepare_kernel(kernel, input_shape, stride=stride, policy=self.policy)
-        if self.module.is_mutable_collection(PREPARED) and not self.module.is_initializing():
-            self.module.put_variable(PREPARED, name, (kernel, bias))
-        return kernel, bias
 
     def _affine(
         self, norm: str, mean: jax.Array, variance: jax.Array

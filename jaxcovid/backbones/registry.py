@@ -7,6 +7,10 @@ from jaxcovid.backbones.inception import InceptionV3
 from jaxcovid.backbones.mobile import EfficientNetB0, MobileNetV1, MobileNetV2
 from jaxcovid.backbones.resnet import ResNet
 from jaxcovid.backbones.vgg import VGG
+from jaxcovid.backbones.darknet import DarkNet53
+from jaxcovid.backbones.nasnet import NASNetLarge
+from jaxcovid.backbones.plain import PlainCNN
+from jaxcovid.backbones.xception import Xception
 from jaxcovid.errors import InputError
 
 
@@ -31,6 +35,12 @@ _BUILT_IN = {
     "mobilenet_v2": Entry(MobileNetV2(), "mobilenetv2_100.ra_in1k", "Apache-2.0"),
     "efficientnet_b0": Entry(EfficientNetB0(), "efficientnet_b0.ra_in1k", "Apache-2.0"),
     "resnet50": Entry(ResNet(), "resnet50.a1_in1k", "Apache-2.0"),
+    "resnet101": Entry(ResNet(depths=(3, 4, 23, 3)), "resnet101.tv_in1k", "BSD-3-Clause"),
+    "xception": Entry(Xception(HALF, HALF), "legacy_xception.tf_in1k", "Apache-2.0"),
+    "nasnet_large": Entry(NASNetLarge(HALF, HALF), "nasnetalarge.tf_in1k", "Apache-2.0"),
+    "darknet53": Entry(DarkNet53(), "darknet53.c2ns_in1k", "Apache-2.0"),
+    "small_cnn": Entry(PlainCNN(HALF, HALF), "", ""),
+    "shallow_cnn": Entry(PlainCNN(HALF, HALF, widths=(20,), kernel=5, pool=8), "", ""),
 }
 REGISTRY = dict(_BUILT_IN)
 

@@ -6,6 +6,7 @@ from typing import TypeVar
 
 import numpy as np
 from PIL import Image
+from threadpoolctl import threadpool_limits
 
 from jaxcovid import progress, threads
 from jaxcovid.data import duplicates, files, images
@@ -78,7 +79,8 @@ class PixelCache:
                 if row is not None:
                     yield keys[index], row
 
-        with progress.bar("Reading", len(paths)) as advance:
+        # Every core already has a file of its own, and BLAS's threads would fight over them.
+        with progress.bar("Reading", len(paths)) as advance, threadpool_limits(1, "blas"):
             self._store.add(new_rows(advance))
         facts[list(keys)] = self._store.take(list(keys.values()), "facts")
         return facts, failures

@@ -18,7 +18,8 @@ def grad_cam(network: Network, variables: Variables, inputs: Arrays, targets: ja
     """`relu(sum_k mean(d logit / d A_k) A_k)` on each of a network's last feature maps A.
 
     The gradient is of the target's logit less the mean logit, since only differences between
-    logits decide. Unlike a probability's, it does not vanish when the network is sure.
+    logits decide. Unlike a probability's, it does not vanish when the network is sure. Where a head
+    standardises its input, A is the standardised map.
     """
     bound = network.bind(variables)
 
@@ -29,9 +30,10 @@ def grad_cam(network: Network, variables: Variables, inputs: Arrays, targets: ja
         ).sum()
 
     maps = tuple(m.astype(jnp.float32) for m in bound.maps(inputs))
+    gradients = jax.grad(evidence)(maps)
     return tuple(
-        jax.nn.relu((gradient.mean((1, 2), keepdims=True) * features).sum(-1))
-        for features, gradient in zip(maps, jax.grad(evidence)(maps), strict=True)
+        jax.nn.relu((gradient.mean((1, 2), keepdims=True) * (features - origin)).sum(-1))
+        for features, gradient, origin in zip(maps, gradients, bound.origins(), strict=True)
     )
 
 

@@ -16,7 +16,6 @@ LABEL_HEADINGS = (
     "truelabel",
     "labels",
     "ytrue",
-    "y",
     "target",
     "truth",
     "trueclass",

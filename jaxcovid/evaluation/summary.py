@@ -20,6 +20,7 @@ class Outcome:
         groups: Images with one number are not independent: a patient's, or copies.
         members, rules: Each one's decisions. The first rule is the model's own.
         probabilities: That rule's, calibrated.
+        sole_member: The member that is the model, where only one is fused.
     """
 
     classes: list[str]
@@ -28,6 +29,7 @@ class Outcome:
     members: Mapping[str, np.ndarray]
     rules: Mapping[str, np.ndarray]
     probabilities: np.ndarray | None = None
+    sole_member: str = ""
 
     @property
     def rule(self) -> str:
@@ -70,11 +72,15 @@ def summarise(outcome: Outcome, seed: int = 0) -> Json:
             interval = uncertainty.share_interval(replicates[key], value, outcome.groups[among])
         entry = result["per_class"][key[1]] if len(key) > 1 else result
         entry |= {key[0]: None if np.isnan(value) else value, f"{key[0]}_interval": interval}
+    # The same draws as in the table of rules, so that the two show one interval.
+    result |= accuracy_of(outcome.predicted == labels, outcome.groups, seed)
     counts = metrics.confusion(labels, outcome.predicted, count, np.ones((1, len(labels))))
     result["confusion"] = counts[0].astype(int).tolist()
     result |= compare(outcome, seed)
     result["tests"] = _paired_tests(outcome, result["members"])
-    result["fusion_verdict"] = fusion_verdict(outcome.rule, result["tests"][0])
+    result["fusion_verdict"] = fusion_verdict(
+        outcome.sole_member or outcome.rule, result["tests"][0]
+    )
     return result
 
 
@@ -135,13 +141,14 @@ def fusion_verdict(rule: str, test: Json) -> str:
     if test["gained"] <= test["lost"]:
         return f"Fusion ({rule}) does not beat {best} ({counts})."
     if test["p_value"] >= SIGNIFICANT:
-        return f"Fusion ({rule}) is ahead of {best}, but by no more than chance allows ({counts})."
+        return f"Fusion ({rule}) does not beat {best}, by more than chance ({counts})."
     return f"Fusion ({rule}) beats {best} ({counts})."
 
 
 def _paired_tests(outcome: Outcome, members: Json) -> list[Json]:
     # The best on these very images, which can only make the comparison harder on fusion.
-    best = max(members, key=lambda name: members[name]["accuracy"])
+    others = [name for name in members if name != outcome.sole_member] or list(members)
+    best = max(others, key=lambda name: members[name]["accuracy"])
     rivals = [(best, outcome.members[best])]
     if outcome.rule != "mean" and "mean" in outcome.rules:
         rivals.append(("mean", outcome.rules["mean"]))
@@ -151,7 +158,7 @@ def _paired_tests(outcome: Outcome, members: Json) -> list[Json]:
 def _denominator(key: tuple[str, ...], outcome: Outcome) -> np.ndarray | None:
     """The images that a metric is a share of, if it is a plain share."""
     if len(key) == 1:
-        return np.ones(len(outcome.labels), bool) if key[0] == "accuracy" else None
+        return None
     index = outcome.classes.index(key[1])
     return {
         "precision": outcome.predicted == index,

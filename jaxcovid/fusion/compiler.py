@@ -10,13 +10,14 @@ import jax.numpy as jnp
 MAX_FOLDED_ROWS = 64
 
 
-def apart(compute: Callable[..., jax.Array], *operands: Any) -> jax.Array:
+def apart(compute: Callable[..., Any], *operands: Any) -> Any:
     """Give a computation a loop of its own. JAX 0.10 fuses across a plain barrier."""
-    if jax.default_backend() != "cpu" or not any(isinstance(x, jax.core.Tracer) for x in operands):
+    traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(operands))
+    if jax.default_backend() != "cpu" or not traced:
         return compute(*operands)
     like = jax.eval_shape(compute, *operands)
     always = jax.lax.optimization_barrier(True)
-    return jax.lax.cond(always, compute, lambda *_: jnp.zeros_like(like), *operands)
+    return jax.lax.cond(always, compute, lambda *_: jax.tree.map(jnp.zeros_like, like), *operands)
 
 
 def fold(combine: Callable[[jax.Array, jax.Array], jax.Array], rows: jax.Array) -> jax.Array:

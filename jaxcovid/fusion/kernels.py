@@ -62,4 +62,6 @@ def by_sorting(integral: Integral, scores: jax.Array, measure: Measure) -> jax.A
     weights = measure.chain(order)
     if integral.uses_gain:
         weights = jnp.diff(weights, axis=0, prepend=0)
-    return fold(integral.combine, integral.term(jnp.take_along_axis(scores, order, axis=0), weights))
+    return fold(
+        integral.combine, integral.term(jnp.take_along_axis(scores, order, axis=0), weights)
+    )

@@ -50,10 +50,14 @@ def integrate(
     flat = jax.lax.optimization_barrier(scores.ravel().astype(dtype))
     starts = len(flat) - size * np.arange(shape[0], 0, -1)
     if jax.default_backend() != "cpu" or size < WIDTH * math.prod(measure.class_shape):
-        whole = flat[starts[0] :].reshape(shape[0], size // math.prod(measure.class_shape), *measure.class_shape)
+        whole = flat[starts[0] :].reshape(
+            shape[0], size // math.prod(measure.class_shape), *measure.class_shape
+        )
         return kernel(integral, whole, measure).reshape(shape[1:])
     arrange = _in_wide_rows if kernel is kernels.unrolled else _in_blocks
-    return arrange(functools.partial(kernel, integral), flat, starts, size, measure).reshape(shape[1:])
+    return arrange(functools.partial(kernel, integral), flat, starts, size, measure).reshape(
+        shape[1:]
+    )
 
 
 def _in_wide_rows(
@@ -70,9 +74,13 @@ def _in_wide_rows(
         measure = jax.tree.map(lambda leaf: jnp.tile(leaf, repeats), measure)
 
     def span(flat: jax.Array, measure: Measure, first: int, length: int) -> jax.Array:
-        return fuse([flat[s + first : s + first + length].reshape(-1, width) for s in starts], measure)
+        return fuse(
+            [flat[s + first : s + first + length].reshape(-1, width) for s in starts], measure
+        )
 
-    body = apart(functools.partial(span, first=0, length=size - size % width), flat, measure).ravel()
+    body = apart(
+        functools.partial(span, first=0, length=size - size % width), flat, measure
+    ).ravel()
     if size % width == 0:
         return body
     tail = apart(functools.partial(span, first=size - width, length=width), flat, measure).ravel()
@@ -84,7 +92,9 @@ def _row_length(count: int, limit: int) -> int:
     small = np.arange(1, math.isqrt(count) + 1)
     small = small[count % small == 0]
     divisors = np.union1d(small, count // small)
-    usable = divisors[(divisors >= MIN_WIDTH) & (divisors <= min(limit, count // (os.cpu_count() or 1)))]
+    usable = divisors[
+        (divisors >= MIN_WIDTH) & (divisors <= min(limit, count // (os.cpu_count() or 1)))
+    ]
     return int(min(usable, key=lambda d: (d % 8 > 0, abs(math.log(d / WIDTH))), default=WIDTH))
 
 

@@ -74,14 +74,17 @@ def search_densities(
     *,
     integral: IntegralName = "sugeno",
     candidates: Any = None,
+    strength: float = 10.0,
     seed: int = 0,
 ) -> np.ndarray:
-    """The most accurate densities; among equals, those with the least squared error.
+    """The densities that make the fewest errors; among equals, those with the least squared error.
 
     Args:
         scores: Validation scores `[members, samples, classes]`.
         candidates: An array `[count, members]`, or how many to draw. By default 4,096, and fewer
             on large inputs. Drawn ones include the even and the accuracy-weighted densities.
+        strength: Errors charged for each unit of squared distance from even densities. Without
+            it, one lucky sample picks among thousands of candidates.
     """
     scores, labels = check_fit_data(scores, labels)
     members = len(scores)
@@ -94,8 +97,10 @@ def search_densities(
         known = [np.full(members, 1 / members), accuracy_densities(scores, labels)]
         candidates = np.vstack([*known, _draw(candidates, members, seed)])[:candidates]
     fitness = score_densities(scores, labels, candidates, integral=integral)
-    best = np.lexsort((fitness.squared_error, -fitness.accuracy))[0]
-    return np.asarray(candidates, np.float64)[best]
+    candidates = np.asarray(candidates, np.float64)
+    distance = np.square(candidates - 1 / members).sum(1)
+    cost = np.round(len(labels) * (1 - fitness.accuracy)) + np.floor(strength * distance)
+    return candidates[np.lexsort((fitness.squared_error, cost))[0]]
 
 
 def _draw(count: int, members: int, seed: int) -> np.ndarray:
@@ -111,9 +116,7 @@ def _in_blocks(array: np.ndarray, size: int) -> np.ndarray:
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _score(
-    integral: Integral, blocks: Arrays, lanes: jax.Array
-) -> Arrays:
+def _score(integral: Integral, blocks: Arrays, lanes: jax.Array) -> Arrays:
     def score_lanes(densities: jax.Array) -> Arrays:
         measure = LambdaMeasure(densities, solve_lambda(densities))
 
@@ -123,7 +126,10 @@ def _score(
             wins = (fused[0] > fused[1:]) | ((fused[0] == fused[1:]) & wins_tie[1:])
             share = fused[0] / jnp.maximum(fold(jnp.add, fused), 1e-30)
             right, error = totals
-            return (right + fold(jnp.logical_and, wins) * real, error + (1 - share) ** 2 * real), None
+            return (
+                right + fold(jnp.logical_and, wins) * real,
+                error + (1 - share) ** 2 * real,
+            ), None
 
         # Rows are summed once, after the loop, which then holds only elementwise work.
         zeros = jnp.zeros((blocks[-1].shape[1], LANES), jnp.float32)

@@ -26,7 +26,7 @@ class Dense(nn.Module):
         if self.has_variable(PROBES, DENSE_KERNEL):
             self.put_variable(FACTORS, DENSE_KERNEL, x)
             bias = bias + self.get_variable(PROBES, DENSE_KERNEL)
-        return ops.matmul(x, kernel, self.policy).astype(jnp.float32) + bias
+        return ops.dense(x, kernel, self.policy).astype(jnp.float32) + bias
 
 
 class BatchNorm(nn.Module):

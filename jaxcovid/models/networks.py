@@ -32,6 +32,10 @@ class Network(nn.Module):
     def classify(self, maps: Arrays, batch: ops.Batch | None = None) -> Output:
         raise NotImplementedError
 
+    def origins(self) -> Arrays:
+        """For each map, the value of each channel that the head reads as nothing there."""
+        raise NotImplementedError
+
     def __call__(self, inputs: Arrays, batch: ops.Batch | None = None) -> Output:
         return self.classify(self.maps(inputs, batch), batch)
 
@@ -68,6 +72,10 @@ class Single(Network):
         features = self.head(ops.pool_to_grid(maps[0], self.grid), batch)
         return Output(self.output(features), features)
 
+    def origins(self) -> Arrays:
+        standardised = self.head.get_variable("batch_stats", "standardise", {})
+        return (standardised.get("mean", jnp.zeros(())),)
+
 
 class Composite(Network):
     """A network over other members' networks, of which it holds its own copies."""
@@ -80,6 +88,9 @@ class Composite(Network):
 
     def maps(self, inputs: Arrays, batch: ops.Batch | None = None) -> Arrays:
         return tuple(one for part, own in self._share(inputs) for one in part.maps(own, batch))
+
+    def origins(self) -> Arrays:
+        return tuple(origin for part in self.parts for origin in part.origins())
 
     def outputs(self, maps: Arrays, batch: ops.Batch | None = None) -> list[Output]:
         return [part.classify(own, batch) for part, own in self._share(maps)]

@@ -16,12 +16,14 @@ class Selected(Composite):
 
     classifier: str
 
-    def features(self, maps: Arrays) -> jax.Array:
-        return jnp.concatenate([output.features for output in self.outputs(maps)], axis=1)
+    def features(self, maps: Arrays) -> Arrays:
+        return tuple(output.features for output in self.outputs(maps))
 
     def classify(self, maps: Arrays, batch: ops.Batch | None = None) -> Output:
         fitted = self.variables[FITTED]
-        x = (self.features(maps)[:, fitted["columns"]] - fitted["mean"]) / fitted["deviation"]
+        x = (jnp.hstack(self.features(maps))[:, fitted["columns"]] - fitted["mean"]) / fitted[
+            "deviation"
+        ]
         if self.classifier == "network":
             hidden = nn.relu(ops.matmul(x, fitted["basis"].T) + fitted["basis_bias"])
         else:

@@ -2,10 +2,11 @@
 
 from jaxcovid.ops.compilation import keep_compiled_programs
 from jaxcovid.ops.convolution import conv, matmul, prepare_kernel
+from jaxcovid.ops.dense import dense
 from jaxcovid.ops.hardware import FLOAT32, STOCK, Policy, Precision, choose_policy
 from jaxcovid.ops.normalisation import Batch
 from jaxcovid.ops.pooling import average_pool, max_pool, pool_to_grid
-from jaxcovid.ops.scheduling import chain, images_per_call, streams
+from jaxcovid.ops.scheduling import chain, images_per_call, micro_batch, streams
 
 __all__ = [
     "FLOAT32",
@@ -17,10 +18,12 @@ __all__ = [
     "chain",
     "choose_policy",
     "conv",
+    "dense",
     "images_per_call",
     "keep_compiled_programs",
     "matmul",
     "max_pool",
+    "micro_batch",
     "pool_to_grid",
     "prepare_kernel",
     "streams",

@@ -4,8 +4,9 @@ import jax
 import jax.numpy as jnp
 
 from jaxcovid.ops.depthwise import depthwise
+from jaxcovid.ops.direct import direct, stock
 from jaxcovid.ops.hardware import FLOAT32, Policy
-from jaxcovid.ops.windows import Pair, pad
+from jaxcovid.ops.windows import Pair, pad, taps
 from jaxcovid.ops.winograd import transform_kernel, winograd
 
 # Below these, Winograd's transforms cost more than the products that they save.
@@ -40,20 +41,15 @@ def conv(
     kernel = prepare_kernel(kernel, x.shape, stride=stride, policy=policy)
     if kernel.ndim == 3:
         return winograd(x, kernel, padding)
-    groups = x.shape[-1] // kernel.shape[2]
-    if policy.cpu_paths and groups > 1:
-        return depthwise(x, kernel, stride, padding)
-    if policy.cpu_paths and kernel.shape[:2] == (1, 1):
-        return matmul(pad(x, padding)[:, ::stride, ::stride], kernel[0, 0], policy)
-    return jax.lax.conv_general_dilated(
-        x.astype(kernel.dtype),
-        kernel,
-        (stride, stride),
-        [(side, side) for side in padding],
-        dimension_numbers=("NHWC", "HWIO", "NHWC"),
-        feature_group_count=groups,
-        precision=policy.precision,
-    )
+    if not policy.cpu_paths:
+        return stock(x, kernel, stride, padding, policy.precision)
+    x = x.astype(policy.activations)
+    if kernel.shape[:3] == (1, 1, x.shape[-1]):
+        x = pad(x, padding) if stride == 1 else taps(pad(x, padding), (1, 1), stride)[0]
+        return matmul(x, kernel[0, 0], policy)
+    if min(kernel.shape[:2]) < stride:  # some inputs meet no tap, which the backward passes assume
+        return stock(x, kernel, stride, padding)
+    return (depthwise if kernel.shape[2] < x.shape[-1] else direct)(x, kernel, stride, padding)
 
 
 def prepare_kernel(

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxcovid.ops.hardware import FLOAT32, Policy
-from jaxcovid.ops.windows import pad, taps
+from jaxcovid.ops.windows import pad, shifts
 
 
 def max_pool(
@@ -53,7 +53,9 @@ def _pool(
 ) -> jax.Array:
     if policy.cpu_paths:
         padded = pad(x, (padding, padding), identity)
-        return functools.reduce(combine, taps(padded, (size, size), stride))
+        for axis in (1, 2):
+            padded = functools.reduce(combine, shifts(padded, axis, size, stride))
+        return padded
     sides = ((0, 0), (padding, padding), (padding, padding), (0, 0))
     return jax.lax.reduce_window(
         x, identity, combine, (1, size, size, 1), (1, stride, stride, 1), sides

@@ -11,6 +11,7 @@ Block = Callable[[jax.Array], jax.Array]
 
 # Maps with more pixels than this fill a core's cache on their own.
 SMALL_MAP_PIXELS = 256
+HEAVY_PARAMETERS = 8_000_000
 
 
 def chain(blocks: Sequence[Block], x: jax.Array, policy: Policy) -> jax.Array:
@@ -28,10 +29,21 @@ def chain(blocks: Sequence[Block], x: jax.Array, policy: Policy) -> jax.Array:
         return image[0]
 
     if policy.cpu_paths and len(x) > 1:
-        x = jax.lax.map(large_maps, x)
+        # A backward pass recomputes each image, which is cheaper than storing them all.
+        x = jax.lax.map(jax.checkpoint(large_maps, prevent_cse=False), x)
     for block in remaining:
         x = block(x)
     return x
+
+
+def micro_batch(images: int, parameters: int) -> int | None:
+    """How many of a step's images to differentiate at a time, or None for all at once.
+
+    Each part adds to a whole gradient, so more parameters call for larger parts.
+    """
+    wanted = (2, 3, 1) if parameters < HEAVY_PARAMETERS else (4, 5, 3, 2, 1)
+    size = next(size for size in wanted if images % size == 0)
+    return size if on_cpu() and size < images else None
 
 
 def streams() -> int:

@@ -6,14 +6,13 @@ channels, where the direct method takes 9 m^2. Those products are batched matrix
 
 import functools
 import math
-import operator
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxcovid.ops.windows import Pair
+from jaxcovid.ops.windows import Pair, shifts, total
 
 
 class Transforms(NamedTuple):
@@ -70,10 +69,9 @@ def _both_axes(matrix: np.ndarray, x: jax.Array) -> jax.Array:
 
 def _transform_axis(x: jax.Array, axis: int, tile: int) -> jax.Array:
     """Cut `axis` into overlapping tiles and transform each, along a new leading axis."""
-    reach = x.shape[axis] - tile - 1
-    parts = [jax.lax.slice_in_dim(x, i, i + reach, tile, axis) for i in range(tile + 2)]
+    parts = shifts(x, axis, tile + 2, tile)
     terms = [
         [part * float(weight) for weight, part in zip(row, parts, strict=True) if weight]
         for row in transforms(tile).inputs
     ]
-    return jnp.stack([functools.reduce(operator.add, row) for row in terms])
+    return jnp.stack([total(row) for row in terms])

@@ -54,7 +54,8 @@ class Fuser:
         rules = {
             name: fusion.decide(self._fused(name, stacked), stacked) for name in self.parameters
         }
-        return Outcome(classes, labels, groups, members, rules, self.probabilities(scores))
+        sole = self.members[0] if len(self.members) == 1 else ""
+        return Outcome(classes, labels, groups, members, rules, self.probabilities(scores), sole)
 
     def describe(self) -> dict[str, dict[str, Any]]:
         return {

@@ -3,6 +3,7 @@
 import functools
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
@@ -25,10 +26,9 @@ from jaxcovid.training.history import Epoch
 from jaxcovid.training.optimiser import Optimiser
 from jaxcovid.training.step import Trainer
 
-# Steps in one call to the devices. Heavy steps come back sooner, for progress and checkpoints.
-LIGHT_STEPS, HEAVY_STEPS = 128, 8
-LIGHT_PARAMETERS = 2_000_000
-LIGHT_ROWS_PER_CALL = 128
+# Steps in one call to the devices. Slow steps come back sooner, for progress and checkpoints.
+FROZEN_STEPS, TUNED_STEPS = 48, 8
+FROZEN_ROWS_PER_CALL = 128
 
 
 @dataclass(frozen=True)
@@ -118,19 +118,18 @@ class _Job:
         variables = starting_weights.initialise(
             self.name, self._network, sample, given, recipe.seed
         )
-        params = flatten_dict(variables["params"], sep="/")
         member = recipe.members[self.name]
         learned = bool(member.inputs) or is_pretrained(member, recipe)
         slow = frozenset(flatten_dict(given.get("params", {}), sep="/") if learned else ())
         policy = ops.choose_policy(spec.precision).for_heads
         optimiser = Optimiser(spec, lanes.steps * spec.epochs, slow, policy)
-        light = self._is_frozen and sum(p.size for p in params.values()) < LIGHT_PARAMETERS
         weights = self._class_weights(rows, classes)
         take = functools.partial(take_all, self._sources)
-        feeder = feeding.Feeder(lanes, take, labels, weights, LIGHT_STEPS if light else HEAVY_STEPS)
+        feeder = feeding.Feeder(
+            lanes, take, labels, weights, FROZEN_STEPS if self._is_frozen else TUNED_STEPS
+        )
         trainer = Trainer(self._network, optimiser, recipe.augment, recipe.seed)
         variables = jax.device_get(variables)
-        del params
         best, history = loop.fit(
             self.name, trainer, variables, feeder, self._validate, self.folders
         )
@@ -142,16 +141,16 @@ class _Job:
         rows, network, variables = self.rows[TRAIN], self._network, self._given()
         self._ensure([hosts.share(rows), *held_out])
 
-        def features(variables: Variables, inputs: tuple[jax.Array, ...]) -> jax.Array:
+        def features(variables: Variables, inputs: tuple[jax.Array, ...]) -> Any:
             return network.apply(variables, method=lambda net: net.features(net.maps(inputs)))
 
         with progress.bar(f"Features for {self.name}", len(rows)) as advance:
-            matrix = self._gathered(parallel.Inference(features), variables, rows)
+            parts = self._gathered(parallel.Inference(features), variables, rows)
             advance(len(rows))
         spec, seed = self.shop.recipe.members[self.name].selection, self.shop.recipe.seed
         assert spec is not None
         fitted = fit_selected(
-            matrix, self.shop.dataset.labels[rows], len(self.shop.dataset.classes), spec, seed
+            parts, self.shop.dataset.labels[rows], len(self.shop.dataset.classes), spec, seed
         )
         return {**variables, FITTED: {**variables.get(FITTED, {}), **fitted}}, []
 
@@ -185,11 +184,11 @@ class _Job:
 
     def _gathered(
         self, inference: parallel.Inference, variables: Variables, rows: np.ndarray
-    ) -> np.ndarray:
+    ) -> Any:
         own = hosts.share(rows)
         computed = own if len(own) else self.rows[VALIDATION][:1]
         outputs = inference(variables, functools.partial(take_all, self._sources), computed)
-        return hosts.gather(outputs[: len(own)])
+        return jax.tree.map(lambda output: hosts.gather(output[: len(own)]), outputs)
 
     def _keep(self, finished: Path, variables: Variables, epochs: list[Epoch]) -> None:
         storage.write_json(self._epochs_file, epochs)
@@ -200,7 +199,7 @@ class _Job:
 
     @functools.cached_property
     def _inference(self) -> parallel.Inference:
-        rows = LIGHT_ROWS_PER_CALL if self._is_frozen else None
+        rows = FROZEN_ROWS_PER_CALL if self._is_frozen else None
         return parallel.Inference(lambda *both: self._network.run(*both).logits, rows)
 
     @property

@@ -102,5 +102,11 @@ def _pool(outcomes: list[summary.Outcome]) -> summary.Outcome:
         {key: joined(side, key) for key in getattr(first, side)} for side in ("members", "rules")
     )
     return summary.Outcome(
-        first.classes, joined("labels"), joined("groups"), members, rules, joined("probabilities")
+        first.classes,
+        joined("labels"),
+        joined("groups"),
+        members,
+        rules,
+        joined("probabilities"),
+        first.sole_member,
     )

@@ -8,7 +8,7 @@ import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator, PercentFormatter
+from matplotlib.ticker import MaxNLocator
 
 from jaxcovid.evaluation import metrics as measure
 from jaxcovid.evaluation.summary import Outcome
@@ -91,7 +91,7 @@ def _accuracy(axes: Axes, metrics: Json) -> None:
     axes.set_yticks(range(len(entries)), [_short(name) for name, _, _ in entries])
     axes.invert_yaxis()
     axes.xaxis.set_major_locator(MaxNLocator(5))
-    axes.xaxis.set_major_formatter(PercentFormatter(1))
+    axes.xaxis.set_major_formatter(lambda share, _: f"{100 * share:g}%")
     axes.set_xlabel("Members in blue, rules in orange")
     axes.grid(axis="x", alpha=0.3)
 

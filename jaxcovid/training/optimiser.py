@@ -61,18 +61,13 @@ class Optimiser:
             )
             if isinstance(gradient, Factors):
                 gradient = ops.matmul(gradient.inputs.T, gradient.outputs, self.policy)
-            new_params[name], new_moments[name] = self._apply(
-                params[name], moments[name], gradient.astype(jnp.float32), rate
+            direction, new_moments[name] = self._direction.update(
+                gradient.astype(jnp.float32), moments[name]
             )
+            if direction.ndim > 1 and spec.weight_decay:
+                direction = direction + spec.weight_decay * params[name]
+            new_params[name] = params[name] - rate * direction
         return new_params, new_moments
-
-    def _apply(
-        self, value: jax.Array, moments: Any, gradient: jax.Array, rate: jax.Array
-    ) -> tuple[jax.Array, Any]:
-        direction, moments = self._direction.update(gradient, moments)
-        if value.ndim > 1 and self.spec.weight_decay:
-            direction = direction + self.spec.weight_decay * value
-        return value - rate * direction, moments
 
     @property
     def _direction(self) -> Any:

@@ -41,7 +41,10 @@ class Inference:
         self, function: Callable[[Any, Any], Any], rows_per_call: int | None = None
     ) -> None:
         self.rows_per_call = rows_per_call or ops.images_per_call()
-        self._call = jax.pmap(function, AXIS, in_axes=(None, 0), devices=jax.local_devices())
+        # One packed argument: given two, pmap confuses them when they hold two arrays between them.
+        self._call = jax.pmap(
+            lambda pair: function(*pair), AXIS, in_axes=((None, 0),), devices=jax.local_devices()
+        )
 
     def batches(
         self, variables: Any, take: Callable[[np.ndarray], Any], rows: np.ndarray
@@ -59,7 +62,7 @@ class Inference:
         def run(start: int) -> tuple[np.ndarray, Any]:
             real = rows[start : start + size]
             split = jax.tree.map(spread, take(real))
-            outputs = jax.device_get(self._call(variables, split))
+            outputs = jax.device_get(self._call((variables, split)))
             return real, jax.tree.map(lambda y: y.reshape(size, *y.shape[2:])[: len(real)], outputs)
 
         starts = range(0, len(rows), size)

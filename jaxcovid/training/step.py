@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import chex
 import jax
 import jax.numpy as jnp
 import optax
@@ -11,13 +12,11 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from jaxcovid import ops, settings
 from jaxcovid.backbones import Variables
 from jaxcovid.data.augment import augment
-from jaxcovid.heads.layers import DENSE_KERNEL, FACTORS, PROBES
 from jaxcovid.models.networks import Arrays, Network
-from jaxcovid.training.optimiser import Factors, Optimiser, Params
+from jaxcovid.training.gradients import Rows, local_gradients
+from jaxcovid.training.optimiser import Optimiser, Params
 from jaxcovid.training.parallel import AXIS
 
-# From this size on, a dense kernel's gradient is kept, and exchanged, as its two factors.
-FACTORED_SIZE = 1 << 20
 RUNNING_AVERAGE_RATE = 0.1
 
 
@@ -84,6 +83,7 @@ class Trainer:
     def step(
         self, state: State, inputs: Arrays, labels: jax.Array, weights: jax.Array
     ) -> tuple[State, Totals]:
+        chex.assert_equal_shape_prefix([*inputs, labels, weights], 1)
         rows, device = len(labels), jax.lax.axis_index(AXIS)
         key = jax.random.fold_in(jax.random.key(self.seed), state.step)
         keys = jax.vmap(jax.random.fold_in, (None, 0))(key, device * rows + jnp.arange(rows))
@@ -95,42 +95,22 @@ class Trainer:
         rate = jnp.maximum(1 / (state.step + 1), RUNNING_AVERAGE_RATE)
         batch = ops.Batch(mask, keys, AXIS, rate)
 
-        factored = [name for name, value in state.params.items() if is_factored(name, value.shape)]
-        plain = {name: value for name, value in state.params.items() if name not in factored}
-        probes = {name: jnp.zeros((rows, state.params[name].shape[1])) for name in factored}
+        def losses_of(logits: jax.Array, own: Rows) -> jax.Array:
+            targets = jax.nn.one_hot(own.labels, logits.shape[-1])
+            targets = optax.smooth_labels(targets, self.optimiser.spec.label_smoothing)
+            return optax.softmax_cross_entropy(logits, targets) * own.weights / images
 
-        def local_loss(plain: Params, probes: Params) -> tuple[jax.Array, Any]:
-            variables = state._replace(params={**state.params, **plain}).variables
-            output, changed = self.network.apply(
-                {**variables, PROBES: unflatten_dict(probes, "/")},
-                inputs,
-                batch,
-                mutable=["batch_stats", FACTORS],
-                rngs={"dropout": keys[0]},
-            )
-            losses = cross_entropy(output.logits, labels, self.optimiser.spec.label_smoothing)
-            return (losses * weights).sum() / images, (output.logits, changed)
-
-        (loss, (logits, changed)), (gradients, probed) = jax.value_and_grad(
-            local_loss, (0, 1), has_aux=True
-        )(plain, probes)
-        right = ((logits.argmax(-1) == labels) * mask).sum()
-        gradients, loss, right = jax.lax.psum((gradients, loss, right), AXIS)
-        layer_inputs = flatten_dict(changed.get(FACTORS, {}), sep="/")
-        for name in factored:
-            pair = Factors(layer_inputs[name], probed[name])
-            gradients[name] = jax.lax.all_gather(pair, AXIS, tiled=True)
+        own = Rows(inputs, labels, weights, mask, keys)
+        local = local_gradients(
+            self.network, state.params, state.batch_stats, own, batch, losses_of
+        )
+        right = ((local.logits.argmax(-1) == labels) * mask).sum()
+        gradients, loss, right = jax.lax.psum((local.plain, local.losses.sum(), right), AXIS)
+        gradients |= jax.lax.all_gather(local.factored, AXIS, tiled=True)
         scale = state.rate_scale * self.optimiser.schedule(state.step)
+        if local.factored:
+            # Waiting for every gradient lets the large kernels be updated in place, not in a copy.
+            scale += 0 * sum(gradient.ravel()[0] for gradient in jax.tree.leaves(gradients))
         params, moments = self.optimiser.update(state.params, state.moments, gradients, scale)
-        batch_stats = changed.get("batch_stats", state.batch_stats)
-        new = State(params, batch_stats, moments, state.step + 1, state.rate_scale)
+        new = State(params, local.batch_stats, moments, state.step + 1, state.rate_scale)
         return new, Totals(loss * images, right, images)
-
-
-def is_factored(name: str, shape: tuple[int, ...]) -> bool:
-    return name.endswith(DENSE_KERNEL) and shape[0] * shape[1] >= FACTORED_SIZE
-
-
-def cross_entropy(logits: jax.Array, labels: jax.Array, smoothing: float) -> jax.Array:
-    targets = optax.smooth_labels(jax.nn.one_hot(labels, logits.shape[-1]), smoothing)
-    return optax.softmax_cross_entropy(logits, targets)

@@ -1,0 +1,225 @@
+import io
+import struct
+import zlib
+
+import numpy as np
+import pydicom
+import pytest
+from PIL import Image
+from pydicom import uid
+from pydicom.encaps import encapsulate
+
+from jaxcovid.data import read_array, read_image
+from jaxcovid.errors import UnreadableError
+from tests.helpers import chest, save
+
+CHEST = chest()
+
+
+def deep(bits):
+    return np.round(CHEST / 255 * (2**bits - 1)).astype(np.uint16)
+
+
+def assert_shows_the_chest(path, within=1):
+    pixels = read_image(path, len(CHEST))
+    assert pixels.dtype == np.uint8
+    assert np.abs(pixels.astype(int) - CHEST).mean() <= within / 2
+
+
+def png(width, height, depth, colour, rows):
+    def chunk(kind, content):
+        return (
+            struct.pack(">I", len(content))
+            + kind
+            + content
+            + struct.pack(">I", zlib.crc32(kind + content))
+        )
+
+    header = struct.pack(">IIBBBBB", width, height, depth, colour, 0, 0, 0)
+    content = zlib.compress(b"".join(b"\0" + row for row in rows))
+    return (
+        b"\x89PNG\r\n\x1a\n"
+        + chunk(b"IHDR", header)
+        + chunk(b"IDAT", content)
+        + chunk(b"IEND", b"")
+    )
+
+
+def dicom(samples, bits, photometric="MONOCHROME2", **elements):
+    dataset = pydicom.Dataset()
+    dataset.SOPClassUID = uid.DigitalXRayImageStorageForPresentation
+    dataset.set_pixel_data(samples, photometric, bits)
+    dataset.update(elements)
+    return dataset
+
+
+@pytest.mark.parametrize(
+    ("mode", "suffix"),
+    [
+        *((mode, "png") for mode in ("L", "RGB", "RGBA", "LA", "P")),
+        *((mode, "JPG") for mode in ("L", "RGB", "CMYK")),
+        *((mode, "tiff") for mode in ("L", "RGBA", "CMYK")),
+        ("P", "bmp"),
+        ("RGB", "bmp"),
+        ("RGBA", "webp"),
+    ],
+)
+def test_every_mode_and_format(mode, suffix, tmp_path):
+    lossy = suffix in ("JPG", "webp")
+    Image.fromarray(CHEST).convert(mode).save(
+        tmp_path / f"x.{suffix}", **{"quality": 95} if lossy else {}
+    )
+    assert_shows_the_chest(tmp_path / f"x.{suffix}", 5 if lossy else 0)
+
+
+@pytest.mark.parametrize("suffix", ["png", "tiff"])
+@pytest.mark.parametrize("bits", [8, 10, 11, 12, 14, 16])
+def test_sixteen_bit_files(bits, suffix, tmp_path):
+    assert_shows_the_chest(save(tmp_path / f"x.{suffix}", deep(bits)))
+
+
+@pytest.mark.parametrize(("colour", "channels"), [(2, 3), (4, 2), (6, 4)])
+def test_sixteen_bit_colour_png(colour, channels, tmp_path):
+    samples = deep(12)[..., None].repeat(channels, 2).astype(">u2")
+    if channels != 3:
+        samples[..., -1] = 65535
+    (tmp_path / "x.png").write_bytes(png(96, 96, 16, colour, [row.tobytes() for row in samples]))
+    assert_shows_the_chest(tmp_path / "x.png")
+
+
+def test_white_is_zero_tiff(tmp_path):
+    assert_shows_the_chest(save(tmp_path / "x.tiff", 65535 - deep(16), tiffinfo={262: 0}))
+
+
+@pytest.mark.parametrize("suffix", ["jpg", "png", "tiff"])
+def test_exif_orientation(suffix, tmp_path):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    assert_shows_the_chest(save(tmp_path / f"x.{suffix}", np.rot90(CHEST), exif=exif), 8)
+
+
+def test_format_is_told_from_content(tmp_path):
+    assert_shows_the_chest(save(tmp_path / "x.png", CHEST, format="WEBP", lossless=True))
+
+
+def test_reduced_size_jpeg_decoding_gives_the_same_picture(tmp_path):
+    large = np.asarray(Image.fromarray(CHEST).resize((1500, 2000)))
+    jpeg, exact = (
+        read_image(save(tmp_path / f"x.{suffix}", large), 96) for suffix in ("jpg", "png")
+    )
+    assert np.abs(jpeg.astype(int) - exact).mean() < 1.5
+
+
+def test_arrays_read_as_files_do():
+    for array in (CHEST, CHEST / 255, CHEST * 1.0, deep(12), np.dstack([CHEST] * 3)):
+        np.testing.assert_array_equal(read_array(array, 96), CHEST)
+
+
+def with_lookup_table():
+    table = pydicom.Dataset()
+    table.add_new("LUTDescriptor", "US", [256, 1000, 12])
+    table.add_new("LUTData", "US", np.round(np.arange(256) / 255 * 4095).astype(int).tolist())
+    return dicom(CHEST.astype(np.uint16) + 1000, 16, VOILUTSequence=[table])
+
+
+def compressed(syntax):
+    dataset = dicom(deep(12), 12)
+    dataset.compress(syntax)
+    return dataset
+
+
+def baseline_jpeg():
+    dataset, content = dicom(CHEST, 8), io.BytesIO()
+    Image.fromarray(CHEST).save(content, "JPEG", quality=100)
+    dataset.PixelData = encapsulate([content.getvalue()])
+    dataset.file_meta.TransferSyntaxUID = uid.JPEGBaseline8Bit
+    return dataset
+
+
+def windowed():
+    samples = CHEST.astype(np.int16) * 4 - 300
+    samples[-1, :2] = -2000, 2000  # outside the window
+    options = {
+        "RescaleSlope": 2,
+        "RescaleIntercept": 100,
+        "WindowCenter": [520, 9],
+        "WindowWidth": [2041, 9],
+    }
+    return dicom(samples, 12, **options)
+
+
+DICOMS = {
+    "8 bits": lambda: dicom(CHEST, 8),
+    "12 bits in 16": lambda: dicom(deep(12), 16),
+    "monochrome1": lambda: dicom(4095 - deep(12), 12, "MONOCHROME1"),
+    "inverted once": lambda: dicom(
+        4095 - deep(12), 12, "MONOCHROME1", PresentationLUTShape="INVERSE"
+    ),
+    "signed, rescaled, windowed": windowed,
+    "voi lut": with_lookup_table,
+    "rle": lambda: compressed(uid.RLELossless),
+    "jpeg 2000": lambda: compressed(uid.JPEG2000Lossless),
+    "jpeg": baseline_jpeg,
+}
+
+
+@pytest.mark.parametrize("kind", DICOMS)
+def test_dicom(kind, tmp_path):
+    DICOMS[kind]().save_as(tmp_path / "IM0001", enforce_file_format=True)
+    assert_shows_the_chest(tmp_path / "IM0001")
+
+
+def test_lossless_and_12_bit_jpeg_have_decoders():
+    for syntax in (uid.JPEGLosslessSV1, uid.JPEGExtended12Bit, uid.JPEGLSLossless):
+        assert "pylibjpeg" in pydicom.pixels.get_decoder(syntax).available_plugins
+
+
+@pytest.mark.parametrize("name", ["RG1_J2KI.dcm", "dx_image.dcm"])
+def test_real_dicom_has_a_bright_spine_between_dark_lungs(name, real_data):
+    band = read_image(real_data / "dicom" / name, 100)[30:55]
+    assert band[:, 45:55].mean() > 1.3 * max(band[:, 22:35].mean(), band[:, 68:78].mean())
+
+
+def cut_short(path, kind):
+    path.write_bytes(save(path, CHEST, format=kind).read_bytes()[:900])
+
+
+def cut_dicom(path):
+    dicom(deep(12), 12).save_as(path, enforce_file_format=True)
+    path.write_bytes(path.read_bytes()[:5000])
+
+
+@pytest.mark.parametrize(
+    ("write", "cause"),
+    [
+        (lambda path: None, "no such file"),
+        (lambda path: path.write_bytes(b""), "empty"),
+        (lambda path: path.write_text("<html>"), "not an image"),
+        (lambda path: save(path, CHEST * 0 + 7), "constant"),
+        (lambda path: cut_short(path, "JPEG"), "truncated"),
+        (lambda path: cut_short(path, "PNG"), "truncated"),
+        (cut_dicom, "truncated|less than expected"),
+        (
+            lambda path: dicom(np.stack([CHEST] * 3), 8).save_as(path, enforce_file_format=True),
+            "3 frames",
+        ),
+        (
+            lambda path: save(
+                path, CHEST, format="TIFF", save_all=True, append_images=[Image.fromarray(CHEST)]
+            ),
+            "frames",
+        ),
+        (lambda path: path.write_bytes(png(9000, 9000, 8, 0, [])), "limit"),
+        (lambda path: path.write_bytes(png(90000, 90000, 8, 0, [])), "limit"),
+        (
+            lambda path: dicom(CHEST, 8, Rows=60000, Columns=60000).save_as(
+                path, enforce_file_format=True
+            ),
+            "limit",
+        ),
+    ],
+)
+def test_bad_files_are_named_with_their_cause(write, cause, tmp_path):
+    write(tmp_path / "x.png")
+    with pytest.raises(UnreadableError, match=rf"x\.png: .*({cause})"):
+        read_image(tmp_path / "x.png")

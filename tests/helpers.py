@@ -1,0 +1,74 @@
+import csv
+import io
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from jaxcovid.data.phantoms import CLASSES, draw_phantom
+
+ROOT = Path(__file__).parents[1]
+TINY = ROOT / "tests" / "reference" / "tiny.toml"
+
+
+def chest(seed=0, size=96):
+    """A phantom that uses the whole range of grey."""
+    image = draw_phantom(CLASSES[seed % 3], seed, size).copy()
+    image[-1, :2] = 0, 255
+    return image
+
+
+def picture(seed, size=48):
+    """Noise that is like no other picture. Its mean grey gives away `seed % 3`."""
+    noise = np.random.default_rng(seed).integers(0, 90, (size, size))
+    return (noise + 70 * (seed % 3)).astype(np.uint8)
+
+
+def save(path, pixels, **options):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    Image.fromarray(pixels).save(path, **options)
+    return path
+
+
+def class_folders(root, per_class=20, names=("COVID", "Normal", "Viral Pneumonia"), first=0):
+    for label, name in enumerate(names):
+        for number in range(first, first + per_class):
+            save(root / name / f"{label}-{number}.png", picture(3 * number + label))
+    return root
+
+
+def start(*arguments, **environment):
+    """The command in a process of its own."""
+    return subprocess.Popen(
+        [sys.executable, "-m", "jaxcovid", *map(str, arguments)],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        env=os.environ | environment,
+    )
+
+
+def command(*arguments, **environment):
+    """Its standard output, once it has succeeded."""
+    process = start(*arguments, **environment)
+    out, errors = process.communicate(timeout=600)
+    assert process.returncode == 0, errors
+    return out
+
+
+def rows_of(source):
+    text = source.read_text(encoding="utf-8") if isinstance(source, Path) else source
+    return list(csv.DictReader(io.StringIO(text)))
+
+
+def probabilities(rows):
+    return np.array([[float(v) for k, v in row.items() if k.startswith("p_")] for row in rows])
+
+
+def relative_error(ours, expected):
+    ours, expected = np.asarray(ours, np.float64), np.asarray(expected, np.float64)
+    assert ours.shape == expected.shape
+    return np.abs(ours - expected).max() / np.abs(expected).max()

@@ -1,0 +1,85 @@
+import json
+
+import chex
+import jax
+import numpy as np
+import pytest
+from safetensors.numpy import save_file
+
+from jaxcovid import InputError, backbones
+from tests.helpers import ROOT, relative_error
+from tests.reference import seeded
+
+RECORDED = np.load(ROOT / "tests" / "reference" / "timm_outputs.npz")
+
+
+def timm_tensors(name):
+    shapes = json.loads(RECORDED[f"{name}.tensors"].item())
+    return {key: np.asarray(seeded.tensor(key, shape)) for key, shape in shapes.items()}
+
+
+def test_every_published_backbone_has_a_reference():
+    published = {name: e.timm_name for name, e in backbones.REGISTRY.items() if e.timm_name}
+    assert published == seeded.TIMM_NAMES
+
+
+@pytest.mark.parametrize("name", seeded.TIMM_NAMES)
+def test_matches_timm(name, tmp_path):
+    save_file(timm_tensors(name), tmp_path / "weights")
+    module, variables = backbones.load(name, weights=tmp_path / "weights")
+    (tmp_path / "weights").unlink()
+    maps = jax.jit(module.apply)(variables, seeded.images())
+    assert maps.shape == tuple(RECORDED[f"{name}.shape"])
+    assert relative_error(seeded.sample(maps), RECORDED[f"{name}.values"]) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda tensors: tensors.pop("blocks.6.0.bn3.bias"), "1 missing"),
+        (lambda tensors: tensors.update(extra=np.ones(1, np.float32)), "1 unexpected"),
+        (lambda tensors: tensors.update({"bn1.bias": np.ones(1, np.float32)}), "wrong shape"),
+    ],
+)
+def test_loader_is_strict_even_past_the_cut(change, message, tmp_path):
+    tensors = timm_tensors("mobilenet_v2")
+    change(tensors)
+    save_file(tensors, tmp_path / "weights")
+    with pytest.raises(InputError, match=message):
+        backbones.load("mobilenet_v2", weights=tmp_path / "weights", stage="blocks.1")
+
+
+def test_weights_that_cannot_be_had_are_an_error(monkeypatch, tmp_path):
+    def offline(*_):
+        raise ConnectionError
+
+    monkeypatch.setattr("huggingface_hub.try_to_load_from_cache", lambda *_: None)
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", offline)
+    with pytest.raises(InputError, match=r"timm/vgg19.*train\.pretrained=false"):
+        backbones.load("vgg19")
+    (tmp_path / "junk").write_text("not tensors")
+    with pytest.raises(InputError, match="safetensors"):
+        backbones.load("vgg19", weights=tmp_path / "junk")
+
+
+def test_a_cut_network_and_its_remainder_make_the_whole():
+    whole, variables = backbones.load("resnet50", False, stage="layer2.0")
+    first = jax.jit(whole.clone(until="layer1").apply)(variables, seeded.images())
+    second = jax.jit(whole.clone(after="layer1.2").apply)(variables, first)
+    assert relative_error(second, jax.jit(whole.apply)(variables, seeded.images())) < 1e-5
+    cut = backbones.load("resnet50", False, stage="layer1")[1]
+    chex.assert_trees_all_equal(cut, backbones.variables_of(whole.clone(until="layer1"), variables))
+    with pytest.raises(InputError, match=r"layer4\.2"):
+        backbones.load("resnet50", False, stage="layer5")
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("float32", 1e-5), ("bfloat16", 5e-2)])
+def test_extractor_gives_the_modules_maps_for_any_batch(precision, tolerance):
+    images = np.random.default_rng(0).integers(0, 256, (19, 40, 40), np.uint8)
+    module, variables = backbones.load("efficientnet_b0", False, stage="blocks.1")
+    extract = backbones.extractor("efficientnet_b0", False, stage="blocks.1", precision=precision)
+    expected = jax.jit(module.apply)(variables, images)
+    assert relative_error(jax.jit(extract)(images[:1]), expected[:1]) < tolerance
+    assert relative_error(extract(images), expected) < tolerance
+    with pytest.raises(InputError, match="uint8"):
+        extract(images / 255)

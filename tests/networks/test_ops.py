@@ -1,0 +1,94 @@
+"""Each CPU path against XLA's own operation, in value and in gradient."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxcovid import ops
+from tests.helpers import relative_error
+
+
+def random(*shape):
+    return np.random.default_rng(shape).standard_normal(shape, np.float32)
+
+
+def assert_same(function, arguments, policy=ops.FLOAT32, tolerance=3e-5):
+    def with_gradients(policy, *arguments):
+        y, pullback = jax.vjp(functools.partial(function, policy=policy), *arguments)
+        return y, *pullback(jnp.asarray(random(*y.shape), y.dtype))
+
+    ours, plain = (
+        jax.jit(with_gradients, static_argnums=0)(p, *arguments) for p in (policy, ops.STOCK)
+    )
+    for mine, expected in zip(ours, plain, strict=True):
+        assert relative_error(mine, expected) < tolerance
+
+
+CONVOLUTIONS = {
+    "pointwise": ((1, 1, 8, 5), 8, 1, (0, 0)),
+    "pointwise strided": ((1, 1, 8, 5), 8, 2, (0, 0)),
+    "depthwise": ((3, 3, 1, 8), 8, 1, (1, 1)),
+    "depthwise strided": ((5, 5, 1, 8), 8, 2, (2, 2)),
+    "depthwise unpadded": ((3, 3, 1, 8), 8, 2, (0, 0)),
+    "winograd": ((3, 3, 128, 136), 128, 1, (1, 1)),
+    "winograd unpadded": ((3, 3, 32, 40), 32, 1, (0, 0)),
+    "stem": ((7, 7, 3, 8), 3, 2, (3, 3)),
+    "strided": ((3, 3, 16, 8), 16, 2, (1, 1)),
+    "strided unpadded": ((3, 3, 16, 8), 16, 2, (0, 0)),
+    "one row": ((1, 7, 16, 8), 16, 1, (0, 3)),
+    "one channel": ((3, 3, 1, 4), 1, 1, (1, 1)),
+}
+
+
+@pytest.mark.parametrize("name", CONVOLUTIONS)
+def test_convolution(name):
+    kernel, channels, stride, padding = CONVOLUTIONS[name]
+    conv = functools.partial(ops.conv, stride=stride, padding=padding)
+    assert_same(conv, (random(2, 13, 10, channels), random(*kernel)))
+
+
+@pytest.mark.parametrize("tuned", [True, False])
+@pytest.mark.parametrize("name", ["pointwise", "depthwise", "winograd", "strided"])
+def test_convolution_in_bfloat16(name, tuned):
+    kernel, channels, stride, padding = CONVOLUTIONS[name]
+    conv = functools.partial(ops.conv, stride=stride, padding=padding)
+    assert_same(conv, (random(2, 13, 10, channels), random(*kernel)), ops.Policy(True, tuned), 3e-2)
+
+
+@pytest.mark.parametrize("pool", [ops.max_pool, ops.average_pool])
+@pytest.mark.parametrize(("size", "stride", "padding"), [(2, 2, 0), (3, 2, 1), (3, 1, 1)])
+def test_pooling(pool, size, stride, padding):
+    pooled = functools.partial(pool, size=size, stride=stride, padding=padding)
+    assert_same(pooled, (random(2, 9, 12, 4),))
+
+
+def test_large_dense_layer():
+    assert_same(ops.dense, (random(3, 2048), random(2048, 2048)))
+
+
+def test_chain_of_blocks():
+    def network(x, kernel, policy):
+        def block(x):
+            return jnp.tanh(ops.conv(x, kernel, stride=2, padding=(1, 1), policy=policy))
+
+        return ops.chain([block] * 3, x, policy)
+
+    assert_same(network, (random(3, 40, 40, 4), random(3, 3, 4, 4) / 6))
+
+
+def test_grid_pooling_weighs_pixels_by_area():
+    x = random(2, 7, 6, 3)
+    fine = x.repeat(4, 1).repeat(4, 2)
+    assert (
+        relative_error(ops.pool_to_grid(x, 4), fine.reshape(2, 4, 7, 4, 6, 3).mean((2, 4))) < 1e-6
+    )
+
+
+def test_batch_moments_ignore_padding():
+    x = random(5, 3, 3, 2) + 100
+    mean, variance = ops.Batch(np.array([1.0, 1, 0, 1, 0])).moments(x)
+    np.testing.assert_allclose(mean, x[[0, 1, 3]].mean((0, 1, 2)), rtol=1e-6)
+    np.testing.assert_allclose(variance, x[[0, 1, 3]].var((0, 1, 2)), rtol=1e-4)

@@ -1,0 +1,134 @@
+"""Devices, hosts and kills, with real processes."""
+
+import json
+import socket
+import time
+
+import numpy as np
+import pytest
+
+from tests.helpers import TINY, command, probabilities, rows_of, start
+
+# One frozen and one tuned member with batch statistics, dropout, augmentation and a factored
+# dense layer, at a batch size that four devices do not divide.
+SETTINGS = [
+    "members.plain.tune=all",
+    "members.mobile.head={readout='flatten', dense=[1024, 1024]}",
+    "head.dropout=0.2",
+    "augment.mirror=true",
+    "augment.views=1",
+    "train.epochs=4",
+    "train.batch_size=7",
+    "train.optimiser=sgd",
+    "train.checkpoint_seconds=0",
+]
+
+
+def training(images, out, *more):
+    return "train", images, "--out", out, "--recipe", TINY, *(f"--set={s}" for s in SETTINGS), *more
+
+
+def devices(count):
+    return {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(count)}
+
+
+def start_hosts(images, out, caches):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    flags = ("--coordinator", address, "--processes", 2, "--process")
+    return [
+        start(
+            *training(images, out, *flags, host),
+            JAXCOVID_CACHE=str(caches / str(host)),
+            **devices(2),
+        )
+        for host in (0, 1)
+    ]
+
+
+def wait_for(process, folder, pattern):
+    deadline = time.monotonic() + 300
+    while not any(folder.glob(pattern)):
+        assert process.poll() is None, process.stderr.read()
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def losses(run):
+    training = json.loads((run / "metrics.json").read_text())["training"]
+    return [
+        (epoch["loss"], epoch["validation_loss"])
+        for epochs in training.values()
+        for epoch in epochs
+    ]
+
+
+def scores(run):
+    return [probabilities(rows_of(path)) for path in sorted((run / "scores" / "test").iterdir())]
+
+
+@pytest.fixture(scope="module")
+def undisturbed(images, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("undisturbed")
+    command(*training(images, folder), **devices(1))
+    return folder
+
+
+def test_killed_runs_resume_to_the_same_predictions(undisturbed, images, tmp_path):
+    moments = [
+        "checkpoints/mobile/[0-9]*",
+        "checkpoints/mobile/1[02]",
+        "checkpoints/plain/1[02]",
+        "model",
+    ]
+    for moment in moments:
+        process = start(*training(images, tmp_path), **devices(1))
+        wait_for(process, tmp_path, moment)
+        process.kill()
+        messages = process.communicate()[1]
+    assert "mobile is already trained" in messages
+    assert "plain: resuming in epoch" in messages
+    command(*training(images, tmp_path), **devices(1))
+    assert losses(tmp_path) == losses(undisturbed)
+    assert rows_of(tmp_path / "predictions.csv") == rows_of(undisturbed / "predictions.csv")
+
+
+def test_four_devices_give_the_losses_of_one(undisturbed, images, tmp_path):
+    command(*training(images, tmp_path), **devices(4))
+    np.testing.assert_allclose(losses(tmp_path), losses(undisturbed), rtol=2e-4)
+    stored = rows_of(tmp_path / "predictions.csv")
+    predicted = rows_of(
+        command("predict", tmp_path, *(row["path"] for row in stored), **devices(3))
+    )
+    np.testing.assert_allclose(probabilities(predicted), probabilities(stored), atol=1e-4)
+
+
+def test_two_hosts_survive_losing_one_and_give_the_losses_of_one_device(
+    undisturbed, images, tmp_path
+):
+    run = tmp_path / "run"
+    leader, other = start_hosts(images, run, tmp_path)
+    wait_for(leader, run, "checkpoints/plain/[0-9]")
+    other.kill()
+    other.communicate()
+    assert "Lost contact with another host" in leader.communicate(timeout=120)[1]
+    assert leader.returncode != 0
+
+    outputs = [host.communicate(timeout=300) for host in start_hosts(images, run, tmp_path)]
+    assert ["Accuracy" in out for out, _ in outputs] == [True, False], outputs
+    assert "plain: resuming" in outputs[0][1]
+    np.testing.assert_allclose(losses(run), losses(undisturbed), rtol=2e-4)
+    np.testing.assert_allclose(scores(run), scores(undisturbed), atol=1e-4)
+    decoded = sum(
+        int(path.suffixes[0][1:]) for path in (tmp_path / "1").glob("arrays/pixels*/*.rows")
+    )
+    assert 30 <= decoded < 45, "a host decodes about half of the 60 images"
+
+
+def test_a_checkpoint_resumes_on_another_device_count(undisturbed, images, tmp_path):
+    process = start(*training(images, tmp_path), **devices(1))
+    wait_for(process, tmp_path, "checkpoints/plain/[0-9]")
+    process.kill()
+    process.communicate()
+    command(*training(images, tmp_path), **devices(4))
+    np.testing.assert_allclose(losses(tmp_path), losses(undisturbed), rtol=2e-4)
