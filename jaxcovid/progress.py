@@ -65,8 +65,8 @@ def bar(title: str, images: int) -> Iterator[Callable[..., None]]:
 
     with contextlib.nullcontext() if live.disable else live:
         yield advance
-    if done:
-        elapsed = time.monotonic() - start
+    elapsed = time.monotonic() - start
+    if done > 1:
         summary = f"{done:,} images in {elapsed:.1f} s, {done / elapsed:,.0f} images/s  {last_note}"
         log.info("%s: %s", title, summary.strip())
 

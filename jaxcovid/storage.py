@@ -10,8 +10,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import platformdirs
-
 from jaxcovid.errors import InputError
 
 PARTIAL = ".partial-"
@@ -19,7 +17,11 @@ CACHE_PARTS = ("arrays", "programs", "phantoms")
 
 
 def cache_root() -> Path:
-    return Path(os.environ.get("JAXCOVID_CACHE") or platformdirs.user_cache_dir("jaxcovid"))
+    if chosen := os.environ.get("JAXCOVID_CACHE"):
+        return Path(chosen)
+    import platformdirs
+
+    return platformdirs.user_cache_path("jaxcovid")
 
 
 def cache_bytes() -> int:

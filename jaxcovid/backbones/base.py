@@ -86,10 +86,11 @@ class Backbone(nn.Module):
             batch: Train batch norm on this batch. "batch_stats" must then be mutable.
             grid: Average the maps to this many cells a side, while they are still in cache.
         """
-        ready = self.get_variable(PREPARED, PREPARED, {})
+        ready: Variables = self.get_variable(PREPARED, PREPARED, {})
         layers = Layers(self, self.policy, self.epsilon, batch, dict(ready))
         first = self.depth(self.after) if self.after else 0
         last = self.depth(self.until) if self.until else None
+        blocks: list[Callable[[jax.Array], jax.Array]]
         blocks = [partial(block, layers) for _, block in list(self.blocks())[first:last]]
         blocks = [
             self._as_input,
@@ -111,6 +112,6 @@ class Backbone(nn.Module):
     @nn.nowrap
     def _as_input(self, x: jax.Array) -> jax.Array:
         if x.ndim == 3:
-            mean, std = np.float32(self.mean), np.float32(self.std)
+            mean, std = np.array([self.mean, self.std], np.float32)
             x = x[..., None].astype(jnp.float32) * (1 / (255 * std)) - mean / std
         return x.astype(self.policy.activations)

@@ -1,5 +1,6 @@
 """InceptionV3 (Szegedy et al. 2016), without the auxiliary classifier."""
 
+from collections.abc import Callable
 from functools import partial
 
 import flax.linen as nn
@@ -22,7 +23,7 @@ class InceptionV3(Backbone):
     def blocks(self) -> Blocks:
         yield "stem.1", _stem_first
         yield "stem.2", _stem_second
-        mixed = {
+        mixed: dict[str, Callable[..., jax.Array]] = {
             "5b": partial(_mixed_5, pool_width=32),
             "5c": partial(_mixed_5, pool_width=64),
             "5d": partial(_mixed_5, pool_width=64),

@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 
 from jaxcovid.backbones.base import Backbone
+from jaxcovid.backbones.darknet import DarkNet53
 from jaxcovid.backbones.inception import InceptionV3
 from jaxcovid.backbones.mobile import EfficientNetB0, MobileNetV1, MobileNetV2
-from jaxcovid.backbones.resnet import ResNet
-from jaxcovid.backbones.vgg import VGG
-from jaxcovid.backbones.darknet import DarkNet53
 from jaxcovid.backbones.nasnet import NASNetLarge
 from jaxcovid.backbones.plain import PlainCNN
+from jaxcovid.backbones.resnet import ResNet
+from jaxcovid.backbones.vgg import VGG
 from jaxcovid.backbones.xception import Xception
 from jaxcovid.errors import InputError
 

@@ -1,5 +1,6 @@
 """The `jaxcovid` command: arguments and printing, nothing else."""
 
+import gc
 import os
 import sys
 from collections.abc import Sequence
@@ -35,4 +36,8 @@ def run(arguments: Sequence[str]) -> int:
 
 
 def main() -> None:
-    sys.exit(run(sys.argv[1:]))
+    # Importing and tracing make millions of lasting objects, which the collector would keep revisiting.
+    gc.set_threshold(200_000)
+    status = run(sys.argv[1:])
+    gc.freeze()
+    sys.exit(status)

@@ -96,7 +96,7 @@ def _in_archive(path: str) -> tuple[zipfile.ZipFile, zipfile.ZipInfo] | None:
         if parent.suffix.lower() == ".zip" and parent.is_file():
             archive, entries = _open_archive(parent)
             entry = entries.get(Path(path).relative_to(parent).as_posix())
-            return entry and (archive, entry)
+            return (archive, entry) if entry else None
     return None
 
 

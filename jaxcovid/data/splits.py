@@ -11,7 +11,7 @@ from jaxcovid.data.manifest import TEST, TRAIN, VALIDATION
 LEAKED = "leaked"
 
 
-def join_groups(copies: np.ndarray, patients: Sequence[str]) -> np.ndarray:
+def join_groups(copies: np.ndarray, patients: Sequence[str] | np.ndarray) -> np.ndarray:
     """Group numbers that tie images through copies, patients, or any chain of the two."""
     known = np.flatnonzero([bool(patient) for patient in patients])
     _, patient = np.unique(np.array(patients, object)[known], return_inverse=True)
@@ -22,7 +22,7 @@ def join_groups(copies: np.ndarray, patients: Sequence[str]) -> np.ndarray:
 def assign_splits(
     labels: np.ndarray,
     groups: np.ndarray,
-    given: Sequence[str],
+    given: Sequence[str] | np.ndarray,
     *,
     validation: float,
     test: float,

@@ -9,9 +9,9 @@ import numpy as np
 
 from jaxcovid.fusion.compiler import apart, fold
 from jaxcovid.fusion.fitting import accuracy_densities, check_fit_data
-from jaxcovid.fusion.layout import kernel_for
 from jaxcovid.fusion.kernels import CHOQUET, SUGENO, Integral
 from jaxcovid.fusion.lambda_solver import solve_lambda
+from jaxcovid.fusion.layout import kernel_for
 from jaxcovid.fusion.measures import LambdaMeasure
 
 Arrays = tuple[jax.Array, ...]
@@ -132,8 +132,8 @@ def _score(integral: Integral, blocks: Arrays, lanes: jax.Array) -> Arrays:
             ), None
 
         # Rows are summed once, after the loop, which then holds only elementwise work.
-        zeros = jnp.zeros((blocks[-1].shape[1], LANES), jnp.float32)
-        (right, error), _ = jax.lax.scan(add_block, (zeros, zeros), blocks)
+        zeros: Arrays = (jnp.zeros((blocks[-1].shape[1], LANES), jnp.float32),) * 2
+        (right, error), _ = jax.lax.scan(add_block, zeros, blocks)
         return fold(jnp.add, right), fold(jnp.add, error), measure.lam
 
     return jax.lax.map(score_lanes, lanes)

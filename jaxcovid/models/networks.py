@@ -73,7 +73,7 @@ class Single(Network):
         return Output(self.output(features), features)
 
     def origins(self) -> Arrays:
-        standardised = self.head.get_variable("batch_stats", "standardise", {})
+        standardised: Variables = self.head.get_variable("batch_stats", "standardise", {})
         return (standardised.get("mean", jnp.zeros(())),)
 
 

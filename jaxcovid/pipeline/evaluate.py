@@ -36,7 +36,7 @@ def evaluate(
     model = model if isinstance(model, Model) else load(model)
     folder = None if out is None else storage.output_folder(out, "evaluation")
     spec = model.recipe.data
-    spec = spec.model_copy(update={"classes": {**spec.classes, **(classes or {})}})
+    spec = dataclasses.replace(spec, classes={**spec.classes, **(classes or {})})
     dataset = loading.load_dataset(data, spec, model.classes)
     loading.require_readable(dataset, skip_unreadable, "--skip-unreadable")
     dataset = dataclasses.replace(dataset, classes=model.classes)

@@ -29,7 +29,7 @@ class TrunkOutputs:
         self.name, self.trunk, self.variables = name, trunk, variables
         self.dataset, self.recipe = dataset, recipe
         # With no frozen block the outputs are still images, which each step augments afresh.
-        self.views = 1 + recipe.augment.views if trunk.backbone and recipe.augment.active else 1
+        self.views = 1 + recipe.augment.views if trunk.backbone and recipe.augment.changes else 1
         self._is_identity = trunk.backbone is None and not trunk.enhancements
 
     def ensure(self, rows: np.ndarray, view: int = 0) -> None:
@@ -79,9 +79,7 @@ class TrunkOutputs:
 
     @functools.cached_property
     def _view_name(self) -> bytes:
-        return storage.digest(
-            self.recipe.augment.model_dump(exclude={"views"}), self.recipe.seed
-        ).encode()
+        return storage.digest(self.recipe.augment.changes, self.recipe.seed).encode()
 
     @functools.cached_property
     def _store(self) -> Store:

@@ -69,6 +69,9 @@ class Model:
     seen: np.ndarray
     record: dict[str, Any]
 
+    def __post_init__(self) -> None:
+        ops.keep_compiled_programs()
+
     def __repr__(self) -> str:
         return f"Model(classes={self.classes}, members={list(self.ensemble.members)})"
 
@@ -117,8 +120,11 @@ class Model:
         scores = {
             name: np.empty((count, len(self.classes)), np.float32) for name in self.ensemble.members
         }
+        # For one lone image, preparing the weights in a program of their own costs more than it saves.
+        lone = count == 1 and "_scorer" not in vars(self)
+        variables = self.variables if lone else self._prepared
         with progress.bar("Scoring", count) as advance:
-            for rows, batch in self._scorer.batches(self._prepared, take, np.arange(count)):
+            for rows, batch in self._scorer.batches(variables, take, np.arange(count)):
                 advance(len(rows))
                 for name, own in batch.items():
                     scores[name][rows] = own
@@ -138,7 +144,6 @@ class Model:
 
     @functools.cached_property
     def _prepared(self) -> Variables:
-        ops.keep_compiled_programs()
         trunks = jax.jit(self.ensemble.prepare)(self.variables["trunks"])
         return parallel.replicate({**self.variables, "trunks": trunks})
 

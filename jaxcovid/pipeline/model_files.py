@@ -10,7 +10,7 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from safetensors import SafetensorError
 from safetensors.numpy import load_file, save_file
 
-from jaxcovid import __version__, settings, storage
+from jaxcovid import __version__, storage
 from jaxcovid.backbones import Variables
 from jaxcovid.data.images import READER_VERSION
 from jaxcovid.errors import InputError
@@ -18,6 +18,7 @@ from jaxcovid.models.ensemble import build_ensemble
 from jaxcovid.pipeline.fusing import Fuser, require_rules
 from jaxcovid.pipeline.model import Model
 from jaxcovid.pipeline.plugins import run_plugins
+from jaxcovid.pipeline.recipes import check_recipe
 
 FORMAT = 1
 DESCRIPTION = "model.json"
@@ -47,7 +48,7 @@ def load(model: str | Path, *, plugins: Iterable[str | Path] = ()) -> Model:
 
 
 def save(model: Model, folder: Path) -> None:
-    recipe = model.recipe.model_dump(mode="json", exclude_none=True)
+    recipe = model.recipe.table()
     # A model travels, so it names no path of the machine that trained it.
     recipe["plugins"] = [Path(path).name for path in recipe["plugins"]]
     for member in recipe["members"].values():
@@ -105,7 +106,7 @@ def _read(folder: Path) -> Model:
             f"{folder} has format {description['format']}, and this version reads up to {FORMAT}. "
             "Upgrade jaxcovid."
         )
-    recipe, classes = settings.Recipe.model_validate(description["recipe"]), description["classes"]
+    recipe, classes = check_recipe(description["recipe"]), description["classes"]
     try:
         require_rules(recipe.rules)
         ensemble = build_ensemble(recipe, len(classes))

@@ -1,5 +1,6 @@
 """Finding, reading, overriding and writing recipes."""
 
+import dataclasses
 import difflib
 import os
 import tomllib
@@ -7,8 +8,6 @@ import typing
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
-
-import pydantic
 
 from jaxcovid import settings
 from jaxcovid.errors import InputError
@@ -39,7 +38,7 @@ def load_recipe(
         3
     """
     if isinstance(recipe, settings.Recipe):
-        table = recipe.model_dump(exclude_none=True)
+        table = recipe.table()
     else:
         path = _locate(recipe)
         table = _parse(path)
@@ -49,16 +48,26 @@ def load_recipe(
     for name, target in (classes or {}).items():
         _assign(table, ["data", "classes", name], target)
     _anchor_paths(table, Path.cwd())
-    checked = _validate(settings.Recipe, table, ())
-    for name, member in checked.members.items():
-        _validate(settings.Head, {**dict(checked.head), **member.head}, ("members", name, "head"))
-    return checked
+    return check_recipe(table)
+
+
+def check_recipe(table: dict[str, Any]) -> settings.Recipe:
+    recipe = _validate(settings.Recipe, table, ())
+    members = dict(recipe.members)
+    for name, member in members.items():
+        if member.head:
+            place = ("members", name, "head")
+            head = _validate(settings.Head, recipe.head.table() | member.head, place).table()
+            members[name] = dataclasses.replace(
+                member, head={key: head[key] for key in member.head}
+            )
+    return dataclasses.replace(recipe, members=members)
 
 
 def to_toml(recipe: settings.Recipe) -> str:
     import tomli_w
 
-    return tomli_w.dumps(recipe.model_dump(mode="json", exclude_none=True))
+    return tomli_w.dumps(recipe.table())
 
 
 def _shipped() -> dict[str, Path]:
@@ -131,13 +140,15 @@ Record = typing.TypeVar("Record", bound=settings.Record)
 
 
 def _validate(kind: type[Record], table: dict[str, Any], prefix: tuple[str, ...]) -> Record:
+    import pydantic
+
     try:
-        return kind.model_validate(table)
+        return pydantic.TypeAdapter(kind).validate_python(table)
     except pydantic.ValidationError as error:
         faults = []
         for fault in error.errors():
             key = ".".join(map(str, (*prefix, *fault["loc"])))
-            if fault["type"] == "extra_forbidden":
+            if fault["type"] == "unexpected_keyword_argument":
                 faults.append(
                     f"Unknown key {key}.{_suggestion(key, _keys(prefix or fault['loc']))}"
                 )
@@ -153,13 +164,15 @@ def _keys(place: tuple[str | int, ...]) -> list[str]:
     member = f"members.{place[1] if place[0] == 'members' else 'NAME'}."
     tables: dict[str, Any] = {
         "": settings.Recipe,
-        **{f"{name}.": field.annotation for name, field in settings.Recipe.model_fields.items()},
+        **{f"{field.name}.": field.type for field in dataclasses.fields(settings.Recipe)},
         member: settings.Member,
         f"{member}head.": settings.Head,
         f"{member}selection.": settings.Selection,
     }
     return [
-        start + key for start, kind in tables.items() for key in getattr(kind, "model_fields", ())
+        start + key
+        for start, kind in tables.items()
+        for key in getattr(kind, "__dataclass_fields__", ())
     ]
 
 

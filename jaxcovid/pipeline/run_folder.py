@@ -59,12 +59,12 @@ def claimed(folder: Path) -> Iterator[None]:
 
 def identity_of(recipe: settings.Recipe, weights: dict[str, str]) -> Identity:
     """All that decides a run's results, as flat keys, but for the data."""
-    table = recipe.model_dump(mode="json", exclude={"description", "plugins"}, exclude_none=True)
-    del table["train"]["checkpoint_seconds"], table["data"]["skip_unreadable"]
+    table = recipe.table()
+    del table["description"], table["train"]["checkpoint_seconds"], table["data"]["skip_unreadable"]
     for name, digest in weights.items():
         table["members"][name]["weights"] = digest
     table["plugins"] = [storage.digest(Path(path).read_bytes().hex()) for path in recipe.plugins]
-    flat = {}
+    flat: Identity = {}
     for section, value in table.items():
         entries = value.items() if isinstance(value, dict) else [("", value)]
         flat |= {f"{section}.{key}".rstrip("."): entry for key, entry in entries}

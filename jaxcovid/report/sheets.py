@@ -96,7 +96,7 @@ def comparison(
 
 def measures(metrics: Json) -> Sheet:
     fuzzy = {name: rule for name, rule in metrics["rules"].items() if "shapley" in rule}
-    members = list(next(iter(fuzzy.values()), {}).get("shapley", ()))
+    members = list(next(iter(fuzzy.values()))["shapley"]) if fuzzy else []
     rows = [
         [
             "lambda",

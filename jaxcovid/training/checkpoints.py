@@ -24,22 +24,19 @@ class Checkpoints:
         return max((int(p.name) for p in self.folder.glob("*") if p.name.isdigit()), default=None)
 
     def save(self, step: int, arrays: Any, notes: dict[str, Any]) -> None:
-        if not hosts.is_leader():
-            return
+        """Every host calls this, and Orbax lets the leader write."""
         from orbax.checkpoint import v1 as ocp
 
         self.wait()
         # Copies, since the next step is given these buffers to overwrite.
         leaves = [np.array(leaf) for leaf in jax.tree.leaves(arrays)]
-        with _context():
-            self._writing = ocp.save_async(self.folder / str(step), leaves, custom_metadata=notes)
+        self._writing = ocp.save_async(self.folder / str(step), leaves, custom_metadata=notes)
 
     def restore(self, step: int, like: Any) -> tuple[Any, dict[str, Any]]:
         from orbax.checkpoint import v1 as ocp
 
-        with _context():
-            leaves = ocp.load(self.folder / str(step))
-            notes: Any = ocp.metadata(self.folder / str(step)).custom_metadata
+        leaves = ocp.load(self.folder / str(step))
+        notes: Any = ocp.metadata(self.folder / str(step)).custom_metadata
         return jax.tree.unflatten(jax.tree.structure(like), leaves), notes
 
     def wait(self) -> None:
@@ -51,13 +48,3 @@ class Checkpoints:
         for path in self.folder.glob("*") if hosts.is_leader() else ():
             if path.name != latest:
                 storage.remove(path)
-
-
-def _context() -> Any:
-    from orbax.checkpoint import v1 as ocp
-
-    # Each host acts alone: the arrays are plain NumPy, the same on all of them.
-    context = ocp.Context()
-    context.multiprocessing.primary_host = jax.process_index()
-    context.multiprocessing.active_processes = {jax.process_index()}
-    return context

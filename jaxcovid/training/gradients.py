@@ -90,8 +90,8 @@ def local_gradients(
     size = ops.micro_batch(len(rows.mask), sum(value.size for value in plain.values()))
     prepared, unprepare = jax.vjp(prepare, plain) if size else ({}, None)
     if unprepare is None or any(mixes) or not jax.tree.leaves(prepared):
-        (gradients, _), by_row, new_stats = backward({}, rows)
-        return Gradients(gradients, *by_row, new_stats)
+        (gradients, _), (factors, losses, logits), new_stats = backward({}, rows)
+        return Gradients(gradients, factors, losses, logits, new_stats)
 
     def accumulate(totals: Any, rows: Rows) -> tuple[Any, Any]:
         summed, by_row, _ = backward(prepared, rows)
@@ -101,6 +101,5 @@ def local_gradients(
     zeros = jax.tree.map(jnp.zeros_like, (plain, prepared))
     (direct, through_prepared), by_row = jax.lax.scan(accumulate, zeros, parts)
     gradients = jax.tree.map(jnp.add, direct, unprepare(through_prepared)[0])
-    return Gradients(
-        gradients, *jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), by_row), batch_stats
-    )
+    factors, losses, logits = jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), by_row)
+    return Gradients(gradients, factors, losses, logits, batch_stats)

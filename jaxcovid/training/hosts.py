@@ -12,6 +12,7 @@ import numpy as np
 
 from jaxcovid.errors import InputError
 from jaxcovid.progress import log
+from jaxcovid.training import parallel
 
 HEARTBEAT_SECONDS = 30
 
@@ -42,10 +43,18 @@ def join(
 @contextlib.contextmanager
 def watching() -> Iterator[None]:
     """End the process with a plain message when an exchange with the other hosts fails."""
+    if jax.process_count() == 1:
+        yield
+        return
+    # Gloo reports its connections on standard output, which is for results.
+    stdout = os.dup(1)
+    os.dup2(2, 1)
     try:
+        # Gloo gives hosts half a minute to connect, so do it while they are still in step.
+        parallel.meet()
         yield
     except (jax.errors.JaxRuntimeError, ValueError) as error:
-        if jax.process_count() == 1 or not re.search("gloo|nccl|coordination", str(error), re.I):
+        if not re.search("gloo|nccl|coordination", str(error), re.I):
             raise
         log.error(
             "Lost contact with another host, so the job stops. Start the same command on all hosts "
@@ -54,6 +63,9 @@ def watching() -> Iterator[None]:
         )
         # An orderly exit would wait for the lost host.
         os._exit(2)
+    finally:
+        os.dup2(stdout, 1)
+        os.close(stdout)
 
 
 def is_leader() -> bool:

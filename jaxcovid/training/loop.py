@@ -58,7 +58,8 @@ def fit(
         advance = stack.enter_context(
             progress.bar(f"Training {name}", images - int(history.running[2]))
         )
-        stack.callback(checkpoints.wait)
+        if jax.process_count() == 1:  # after a failure, several hosts would wait for each other
+            stack.callback(checkpoints.wait)
         logs = (
             stack.enter_context(contextlib.closing(Logs(folders.logs)))
             if hosts.is_leader()
@@ -95,6 +96,7 @@ def fit(
             )
             if logs:
                 logs.update(history)
+    checkpoints.wait()
     return best, history
 
 

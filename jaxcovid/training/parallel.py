@@ -34,6 +34,13 @@ def map_training(steps: Callable[..., Any]) -> Callable[..., Any]:
     return jax.pmap(steps, AXIS, in_axes=(None, None, 0), out_axes=None, donate_argnums=0)
 
 
+def meet() -> None:
+    """Wait for every device of every host."""
+    jax.pmap(lambda x: jax.lax.psum(x, AXIS), AXIS)(
+        np.ones(jax.local_device_count())
+    ).block_until_ready()
+
+
 class Inference:
     """`function(variables, inputs)` over any number of rows, on this host's devices."""
 

@@ -33,7 +33,7 @@ def fit_selected(
     columns, features = maximum_value_fusion(parts), np.hstack(parts)
     mean, deviation = features.mean(0), np.maximum(features.std(0), 1e-6)
     features = (features - mean) / deviation
-    options = spec.model_dump(exclude={"classifier"})
+    options = {key: value for key, value in spec.table().items() if key != "classifier"}
     kept = columns[select_features(features[:, columns], labels, **options, seed=seed)]
     log.info(
         "Of %d features, fusion keeps %d and selection %d.", len(mean), len(columns), len(kept)

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import chex
 import jax
 import jax.numpy as jnp
 import optax
@@ -83,11 +82,10 @@ class Trainer:
     def step(
         self, state: State, inputs: Arrays, labels: jax.Array, weights: jax.Array
     ) -> tuple[State, Totals]:
-        chex.assert_equal_shape_prefix([*inputs, labels, weights], 1)
         rows, device = len(labels), jax.lax.axis_index(AXIS)
         key = jax.random.fold_in(jax.random.key(self.seed), state.step)
         keys = jax.vmap(jax.random.fold_in, (None, 0))(key, device * rows + jnp.arange(rows))
-        if self.augment.active:
+        if self.augment.changes:
             inputs = tuple(augment(x, keys, self.augment) if x.ndim == 3 else x for x in inputs)
         mask = (weights > 0).astype(jnp.float32)
         images = jax.lax.psum(mask.sum(), AXIS)

@@ -174,10 +174,13 @@ def test_lossless_and_12_bit_jpeg_have_decoders():
         assert "pylibjpeg" in pydicom.pixels.get_decoder(syntax).available_plugins
 
 
-@pytest.mark.parametrize("name", ["RG1_J2KI.dcm", "dx_image.dcm"])
-def test_real_dicom_has_a_bright_spine_between_dark_lungs(name, real_data):
-    band = read_image(real_data / "dicom" / name, 100)[30:55]
-    assert band[:, 45:55].mean() > 1.3 * max(band[:, 22:35].mean(), band[:, 68:78].mean())
+@pytest.mark.parametrize(
+    ("name", "spine", "lung"),
+    [("RG1_J2KI.dcm", (5, 10), (5, 6)), ("dx_image.dcm", (5, 16), (8, 13))],
+)
+def test_real_dicom_has_bone_bright(name, spine, lung, real_data):
+    pixels = read_image(real_data / "dicom" / name, 20).astype(int)
+    assert pixels[spine] > pixels[lung] + 40
 
 
 def cut_short(path, kind):

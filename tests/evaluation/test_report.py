@@ -56,10 +56,17 @@ def test_in_a_browser(awkward_run, width, tmp_path):
     (tmp_path / "page.html").write_text(
         MEASURE.format(url=(awkward_run / "report.html").as_uri(), width=width)
     )
-    flags = (
-        "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking "
-        "--disable-component-update --disable-sync --allow-file-access-from-files --dump-dom"
-    ).split() + ["--no-sandbox"] * (hasattr(os, "geteuid") and os.geteuid() == 0)
+    flags = [
+        "--headless",
+        "--disable-gpu",
+        "--disable-quic",
+        "--no-first-run",
+        "--disable-background-networking",
+        "--disable-component-update",
+        "--disable-sync",
+        "--allow-file-access-from-files",
+        "--dump-dom",
+    ] + ["--no-sandbox"] * (hasattr(os, "geteuid") and os.geteuid() == 0)
     arguments = [
         browser,
         *flags,

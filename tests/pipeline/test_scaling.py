@@ -1,6 +1,7 @@
 """Devices, hosts and kills, with real processes."""
 
 import json
+import re
 import socket
 import time
 
@@ -111,7 +112,8 @@ def test_two_hosts_survive_losing_one_and_give_the_losses_of_one_device(
     wait_for(leader, run, "checkpoints/plain/[0-9]")
     other.kill()
     other.communicate()
-    assert "Lost contact with another host" in leader.communicate(timeout=120)[1]
+    # The second is JAX's own message, for a host that is lost while a checkpoint is written.
+    assert re.search("Lost contact|another task died", leader.communicate(timeout=120)[1])
     assert leader.returncode != 0
 
     outputs = [host.communicate(timeout=300) for host in start_hosts(images, run, tmp_path)]

@@ -60,7 +60,7 @@ def _read_folder(root: Path) -> Collection:
         whole.examples += part.examples
         whole.left_out += part.left_out
     listed = {item[0] for item in (*whole.examples, *whole.left_out)}
-    unlisted = (path for name in listing.files if (path := f"{root}/{name}") not in listed)
+    unlisted = sorted({f"{root}/{name}" for name in listing.files} - listed)
     whole.left_out += [LeftOut(p, "not in the label file") for p in unlisted if looks_like_image(p)]
     return whole
 

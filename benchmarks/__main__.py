@@ -1,0 +1,47 @@
+"""Run benchmarks, and write each part's JSON, table and plot.
+
+Results are kept as they arrive, and a second call goes on from where the first stopped.
+"""
+
+import argparse
+import contextlib
+from pathlib import Path
+
+from benchmarks import fusion, jobs, networks
+from benchmarks.harness import OutOfTimeError, Session
+
+PARTS = {
+    "inference": networks.inference,
+    "training": networks.training,
+    "layers": networks.layers,
+    "fusion": fusion.integrals,
+    "selection": jobs.selection,
+    "decoding": jobs.decoding,
+    "job": jobs.default_job,
+    "paper": jobs.papers_job,
+    "scale": jobs.scale,
+}
+
+
+def main():
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+    parser.add_argument("parts", nargs="*", help=f"any of: {' '.join(PARTS)} (default: all)")
+    parser.add_argument("--data", type=Path, help="a folder for each class (default: phantoms)")
+    parser.add_argument("--out", type=Path, default=Path("benchmarks/out"))
+    parser.add_argument("--backbones", nargs="+", default=list(networks.BACKBONES))
+    parser.add_argument("--shapes", nargs="+", default=networks.SHAPES, metavar="BATCHxSIZE")
+    parser.add_argument("--contenders", nargs="+", default=list(networks.CONTENDERS))
+    parser.add_argument("--batch-norm", choices=("stored", "batch"), default="stored")
+    parser.add_argument("--minutes", type=float, help="stop after this long")
+    parser.add_argument("--offline", action="store_true", help="install and download nothing")
+    options = parser.parse_args()
+    if unknown := set(options.parts) - set(PARTS):
+        parser.error(f"no such part: {min(unknown)}")
+    session = Session(options)
+    with contextlib.suppress(OutOfTimeError):
+        for part in options.parts or PARTS:
+            with session.part(part):
+                PARTS[part](session)
+
+
+main()

@@ -1,0 +1,90 @@
+"""Decoding, feature selection, and whole jobs from files to fused metrics."""
+
+
+def decoding(session):
+    cases = [
+        {"case": "256-pixel JPEG", "side": 256, "count": 1000, "suffix": "jpg"},
+        {"case": "256-pixel PNG", "side": 256, "count": 1000, "suffix": "png"},
+        {"case": "2,000-pixel JPEG", "side": 2000, "count": 60, "suffix": "jpg"},
+    ]
+    for contender, by in (
+        ("jaxcovid", "reader"),
+        ("jaxcovid into the cache", "cache"),
+        ("Pillow loop, default filter", "bicubic"),
+        ("Pillow loop, bilinear", "bilinear"),
+    ):
+        session.measure(contender, None, "pipelines.decoding", [c | {"by": by} for c in cases], {})
+
+
+def selection(session):
+    case = {"case": "moth-flame, 20 moths x 30 iterations", "moths": 20, "iterations": 30}
+    session.measure("jaxcovid", None, "moths.ours", [case])
+    session.measure("NumPy + scikit-learn", None, "moths.loop", [case])
+
+
+def default_job(session):
+    data = _data(session)
+    cases = [{"case": f"default recipe, {state}", **data} for state in ("cold", "warm")]
+    predictions = [
+        {"case": f"predict {count:,}, {state}", "predict": count, **data}
+        for count in (1, 1000)
+        for state in ("first", "again")
+    ]
+    session.measure("jaxcovid", None, "pipelines.command", cases + predictions, {})
+    session.measure("PyTorch script", "torch", "pytorch_job.timed", cases)
+
+
+def papers_job(session):
+    case = {
+        "case": "covidconvlstm, 50 epochs on 3,900 images, extrapolated",
+        "images": 3900,
+        "epochs": 50,
+    }
+    session.measure("jaxcovid", None, "pipelines.papers_job", [case | _data(session)], {})
+    session.measure("keras", "keras", "tensorflow_keras.papers_job", [case | _data(session)])
+
+
+def scale(session):
+    for count in (4_000, 40_000):
+        session.measure(
+            "jaxcovid",
+            None,
+            "pipelines.scale",
+            [{"case": f"train on {count:,}", "count": count}],
+            {},
+        )
+    session.measure(
+        "jaxcovid",
+        None,
+        "pipelines.duplicates",
+        [{"case": "duplicates among 85,000", "count": 85_000}],
+    )
+    cases = [
+        {
+            "case": f"bytes a step, {recipe} {member} tune={tune}",
+            "recipe": recipe,
+            "member": member,
+            "tune": tune,
+        }
+        for recipe, member, tune in (
+            ("fast", "resnet50", "none"),
+            ("covidconvlstm", "vgg19", "none"),
+            ("covidconvlstm", "vgg19", "all"),
+        )
+    ]
+    session.measure(
+        "jaxcovid",
+        None,
+        "ours.traffic",
+        cases,
+        {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "4"},
+    )
+
+
+def _data(session):
+    folder = session.options.data or session.options.out / "phantoms"
+    if not folder.exists():
+        from jaxcovid.data.phantoms import write_phantoms
+
+        write_phantoms(folder, 1300, 256)
+    return {"data": str(folder.resolve()), "pretrained": not session.options.offline}

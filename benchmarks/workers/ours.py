@@ -1,0 +1,182 @@
+"""jaxcovid's networks, through the code that `train` and `extractor` run."""
+
+import functools
+import math
+import platform
+import re
+from pathlib import Path
+
+import jax
+import jax.extend
+import jax.numpy as jnp
+import numpy as np
+
+from benchmarks.workers.protocol import CONVLSTM, timed
+from jaxcovid import backbones, heads, ops, settings
+from jaxcovid.models.networks import Single
+from jaxcovid.pipeline.starting_weights import BACKBONE, initialise, nest
+from jaxcovid.training import parallel
+from jaxcovid.training.optimiser import Optimiser
+from jaxcovid.training.step import Shard, Trainer
+
+PAPERS_HEAD = settings.Head(convlstm=512, se_ratio=16, readout="flatten", dense=(4096, 4096))
+
+
+def describe(_):
+    policy, device = ops.choose_policy(), jax.devices()[0]
+    side = 2048 if device.platform == "cpu" else 8192
+    x, product = (
+        jnp.ones((side, side), policy.operands),
+        jax.jit(functools.partial(ops.matmul, policy=policy)),
+    )
+    seconds = min(timed(lambda: product(x, x).block_until_ready())["seconds"])
+    name = device.device_kind
+    if device.platform == "cpu":
+        info = Path("/proc/cpuinfo")
+        name = (
+            re.findall("model name\t: (.*)", info.read_text() if info.exists() else "")
+            or [platform.machine()]
+        )[0]
+    precision = "bfloat16" if policy.bfloat16 else "float32"
+    return {
+        "device": name,
+        "precision": precision,
+        "ceiling_gflops": round(2 * side**3 / seconds / 1e9),
+    }
+
+
+def inference(case):
+    module, variables = backbones.load(case["backbone"], pretrained=False)
+    extract = backbones.compile_inference(module.clone(policy=_policy(case)), variables)
+    images = jax.device_put(_images(case))
+    result = timed(lambda: extract(images).block_until_ready(), len(images))
+    return result | _device_memory() | {"flops": _flops(module, variables, case)}
+
+
+def training(case):
+    module, variables = backbones.load(case["backbone"], pretrained=False)
+    policy = _policy(case)
+    network = _network(
+        module.clone(policy=policy), settings.Head(), policy, case["batch_norm"] == "batch"
+    )
+    result = _time_steps(network, _images(case), nest({BACKBONE: variables}), "adam", policy)
+    return result | {"flops": 3 * _flops(module, variables, case)}
+
+
+def head(case):
+    maps = np.random.default_rng(0).random((32, 7, 7, 512), np.float32)
+    return _time_steps(
+        _network(None, PAPERS_HEAD, _policy(case)), maps, {}, "rmsprop", _policy(case)
+    )
+
+
+def convlstm(case):
+    batch, side, channels, width, kernel = CONVLSTM
+    x = jax.random.normal(jax.random.key(0), (batch, case["steps"], side, side, channels))
+    layer = heads.ConvLSTM(width, (kernel,), policy=_policy(case))
+    variables = layer.init(jax.random.key(0), x)
+    gradient = jax.jit(jax.grad(lambda variables, x: layer.apply(variables, x).sum()))
+    return timed(lambda: jax.block_until_ready(gradient(variables, x)), batch)
+
+
+def traffic(case):
+    """The bytes in one step's collectives, read from the program for four devices."""
+    from jaxcovid import load_recipe
+    from jaxcovid.models.ensemble import build_ensemble
+
+    recipe = load_recipe(case["recipe"], {f"members.{case['member']}.tune": case["tune"]})
+    ensemble = build_ensemble(recipe, 3)
+    trunk, network = ensemble.trunks[case["member"]], ensemble.members[case["member"]].network
+    x = jax.ShapeDtypeStruct((recipe.train.batch_size // 4, 224, 224), np.uint8)
+    x = jax.eval_shape(
+        trunk,
+        jax.eval_shape(trunk.backbone.init, jax.random.key(0), x) if trunk.backbone else {},
+        x,
+    )
+    trainer = Trainer(
+        network, Optimiser(recipe.train, 1, frozenset(), ops.FLOAT32), recipe.augment, 0
+    )
+    state = jax.eval_shape(lambda x: trainer.start(network.init(jax.random.key(0), (x,))), x)
+    labels, weights = np.zeros(x.shape[0], np.int32), np.ones(x.shape[0], np.float32)
+    program = jax.make_jaxpr(trainer.step, axis_env=[(parallel.AXIS, 4)])(
+        state, (x,), labels, weights
+    )
+    sizes = {
+        kind: sum(
+            4 * out.aval.size
+            for eqn in _equations(program.jaxpr)
+            if eqn.primitive.name == kind
+            for out in eqn.outvars
+        )
+        for kind in ("psum", "all_gather")
+    }
+    whole = 4 * sum(value.size for value in state.params.values())
+    notes = {
+        "all-reduced MB": sizes["psum"],
+        "all-gathered MB": sizes["all_gather"],
+        "whole gradient MB": whole,
+    }
+    return {
+        "seconds": [math.nan],
+        "notes": {key: round(value / 1e6, 2) for key, value in notes.items()},
+    }
+
+
+def _policy(case):
+    return ops.Policy(case["bfloat16"], tuned=not case.get("stock"))
+
+
+def _images(case):
+    return np.random.default_rng(0).integers(
+        0, 256, (case["batch"], case["size"], case["size"]), np.uint8
+    )
+
+
+def _network(backbone, spec, policy, batch_statistics=False):
+    policy = policy.for_heads
+    return Single(
+        backbone, heads.StandardHead(spec, policy), heads.Dense(3, policy), 0, batch_statistics
+    )
+
+
+def _time_steps(network, inputs, given, optimiser, policy):
+    """Whole steps on one device. The rate is tiny, so that random weights stay finite."""
+    spec = settings.Train(optimiser=optimiser, learning_rate=1e-9)
+    trainer = Trainer(
+        network, Optimiser(spec, 1, frozenset(), policy.for_heads), settings.Augment(), 0
+    )
+    state = jax.jit(trainer.start)(initialise("benchmark", network, (inputs[:1],), given, 0))
+    steps = 1 if jax.default_backend() == "cpu" else 8
+    rows = np.tile(np.arange(len(inputs), dtype=np.int32), (1, steps, 1))
+    shard = jax.device_put(Shard((inputs[None],), rows, rows % 3, np.ones(rows.shape, np.float32)))
+    run = parallel.map_training(trainer.steps)
+
+    def call():
+        nonlocal state
+        state, totals = run(state, np.int32(steps), shard)
+        assert np.isfinite(totals.loss)
+
+    return timed(call, steps * len(inputs)) | _device_memory()
+
+
+def _device_memory():
+    stats = jax.devices()[0].memory_stats()
+    return {"peak_mb": stats["peak_bytes_in_use"] / 2**20} if stats else {}
+
+
+def _flops(module, variables, case):
+    """Of one image's direct convolutions. Winograd's method needs fewer, so it can pass 100%."""
+    program = jax.make_jaxpr(module.clone(policy=ops.STOCK).apply)(variables, _images(case)[:1])
+    convolutions = (
+        e for e in _equations(program.jaxpr) if e.primitive.name == "conv_general_dilated"
+    )
+    return sum(
+        2 * e.outvars[0].aval.size * math.prod(e.invars[1].aval.shape[:3]) for e in convolutions
+    )
+
+
+def _equations(jaxpr):
+    for equation in jaxpr.eqns:
+        yield equation
+        for inner in jax.extend.core.jaxprs_in_params(equation.params):
+            yield from _equations(inner)

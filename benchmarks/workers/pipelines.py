@@ -1,0 +1,137 @@
+"""jaxcovid from files: decoding, whole commands, and growth with the number of images."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from benchmarks.workers.protocol import once, timed
+from jaxcovid import storage, threads
+from jaxcovid.data import duplicates as search
+from jaxcovid.data import phantoms, pixels, read_image
+
+SCRATCH = Path(os.environ["JAXCOVID_CACHE"])
+PAPER_IMAGES = 600
+
+
+def decoding(case):
+    paths = list(
+        map(str, _write_images(SCRATCH / case["case"], case["count"], case["side"], case["suffix"]))
+    )
+
+    def into_cache():
+        storage.clear_cache()
+        pixels.PixelCache(224).scan(paths)
+
+    def pillow(resample):
+        return lambda: [
+            np.asarray(Image.open(p).convert("L").resize((224, 224), resample)) for p in paths
+        ]
+
+    ways = {
+        "reader": lambda: list(pixels.for_each_file(read_image, paths)),
+        "cache": into_cache,
+        "bicubic": pillow(Image.Resampling.BICUBIC),
+        "bilinear": pillow(Image.Resampling.BILINEAR),
+    }
+    return timed(ways[case["by"]], len(paths))
+
+
+def command(case):
+    """Cases share one cache, in order, and `predict` uses the model of the one before."""
+    if count := case.get("predict"):
+        if case["case"].endswith("first"):
+            storage.remove(SCRATCH / "programs")
+        return _process("predict", SCRATCH / "run", *_files(case)[:count])
+    pretrained = f"train.pretrained={json.dumps(case['pretrained'])}"
+    return _process(
+        "train",
+        case["data"],
+        "--out",
+        SCRATCH / "run",
+        "--overwrite",
+        "--set",
+        pretrained,
+        "--json",
+    )
+
+
+def papers_job(case):
+    """Two epochs on a part of the images, scaled up. Fixed costs are scaled too, against us."""
+    import jaxcovid
+    from jaxcovid.training.history import History
+
+    files = _files(case)
+    for path in files[:: len(files) // PAPER_IMAGES][:PAPER_IMAGES]:
+        folder = SCRATCH / "part" / path.relative_to(case["data"]).parts[0]
+        folder.mkdir(parents=True, exist_ok=True)
+        shutil.copy(path, folder)
+    ends, end_epoch = [], History.end_epoch
+    History.end_epoch = lambda *arguments: (ends.append(time.perf_counter()), end_epoch(*arguments))
+    overrides = {"train.epochs": 2, "train.pretrained": False}
+    start = time.perf_counter()
+    jaxcovid.train(SCRATCH / "part", SCRATCH / "run", "covidconvlstm", overrides=overrides)
+    whole, epoch = time.perf_counter() - start, sum(np.diff(ends)[::2])
+    seconds = (whole + (case["epochs"] - 2) * epoch) * case["images"] / PAPER_IMAGES
+    return {
+        "seconds": [seconds],
+        "notes": {"two epochs s": round(whole), "one more s": round(epoch, 1)},
+    }
+
+
+def scale(case):
+    """One short member, so that reading, caching, splitting and reporting are what is timed."""
+    _write_images(SCRATCH / "data", case["count"], 256, "jpg")
+    member = 'members={one={backbone="mobilenet_v2", stage="blocks.0"}}'
+    settings = (f"--set={s}" for s in (member, "train.epochs=2", "train.pretrained=false"))
+    return _process("train", SCRATCH / "data", "--out", SCRATCH / "run", *settings)
+
+
+def duplicates(case):
+    prints = np.random.default_rng(0).integers(0, 256, (case["count"], search.BYTES), np.uint8)
+    return once(lambda: {"groups": len(set(search.find_groups(prints)))})
+
+
+def _process(*arguments):
+    start = time.perf_counter()
+    with tempfile.TemporaryFile("w+") as output:
+        process = subprocess.Popen(
+            [sys.executable, "-m", "jaxcovid", *map(str, arguments)], stdout=output
+        )
+        _, status, usage = os.wait4(process.pid, 0)
+        result = {"seconds": [time.perf_counter() - start], "peak_mb": usage.ru_maxrss / 1024}
+        assert status == 0
+        output.seek(0)
+        notes = (
+            {"accuracy": round(json.load(output)["accuracy"], 4)} if "--json" in arguments else {}
+        )
+    return result | {"notes": notes}
+
+
+def _files(case):
+    return [
+        path for path in sorted(Path(case["data"]).rglob("*")) if path.suffix in (".jpg", ".png")
+    ]
+
+
+def _write_images(folder, count, side, suffix):
+    """Distinct images at little cost: a few phantoms, each under its own blotches."""
+    bases = [Image.fromarray(phantoms.draw_phantom(kind, 0, side)) for kind in phantoms.CLASSES]
+
+    def write(number):
+        noise = Image.fromarray(np.random.default_rng(number).integers(0, 256, (40, 40), np.uint8))
+        path = folder / f"class{number % 3}" / f"{number}.{suffix}"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        Image.blend(
+            bases[number % 3], noise.resize((side, side), Image.Resampling.NEAREST), 0.3
+        ).save(path)
+        return path
+
+    return list(threads.ahead(write, range(count), threads.core_count()))

@@ -1,0 +1,117 @@
+"""The default recipe as a well-written PyTorch script: threads, folded batch norm, cached features.
+
+It does less than `jaxcovid train`: no duplicate search, checks, intervals, saved model or report.
+It runs eagerly, since on a few thousand images `torch.compile` costs more time than it saves.
+"""
+
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from benchmarks.workers.protocol import once
+
+EPOCHS, BATCH, GRID = 24, 64, 4
+
+
+def timed(case):
+    arguments = [sys.executable, "-m", __name__, case["data"], str(case["pretrained"])]
+    return once(lambda: {"accuracy": subprocess.check_output(arguments, text=True).split()[-1]})
+
+
+def main(data, pretrained):
+    import numpy as np
+    import timm
+    import torch
+    from PIL import Image
+    from torch import nn
+
+    from benchmarks.workers.fusers import lambda_of, vectorised
+    from benchmarks.workers.pytorch import DEVICE, ConvLSTMHead, fold_batch_norm, normalised, placed
+
+    paths = sorted(path for path in data.rglob("*") if path.suffix in (".jpg", ".png"))
+    labels = torch.tensor(
+        np.unique([p.relative_to(data).parts[0] for p in paths], return_inverse=True)[1]
+    )
+    order = torch.randperm(len(paths), generator=torch.Generator().manual_seed(0))
+    test, validation, train = order.tensor_split([int(0.15 * len(paths)), int(0.25 * len(paths))])
+    bfloat16 = DEVICE == "cuda" or torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
+    def read(path):
+        return np.asarray(
+            Image.open(path).convert("L").resize((224, 224), Image.Resampling.BILINEAR)
+        )
+
+    def extract(name, pixels):
+        model = fold_batch_norm(timm.create_model(name, pretrained=pretrained).eval())
+        if name.startswith("resnet"):
+            trunk = nn.Sequential(model.conv1, model.bn1, model.act1, model.maxpool, model.layer1)
+        else:
+            trunk = nn.Sequential(model.conv_stem, model.bn1, *model.blocks[:4])
+        trunk, dtype = placed(trunk), torch.bfloat16 if bfloat16 else torch.float32
+        trunk.to(dtype)
+
+        @torch.no_grad()
+        def pooled(batch):
+            return nn.functional.adaptive_avg_pool2d(
+                trunk(normalised(batch.to(DEVICE)).to(dtype)), GRID
+            ).float()
+
+        # Small batches stay in a CPU's cache.
+        return torch.cat([pooled(batch) for batch in pixels.split(4 if DEVICE == "cpu" else 128)])
+
+    def fit(x, y):
+        pooled = (
+            nn.AdaptiveAvgPool2d(1),
+            nn.Flatten(),
+            nn.Dropout(0.2),
+            nn.Linear(128, int(y.max()) + 1),
+        )
+        head = placed(
+            nn.Sequential(
+                nn.BatchNorm2d(x.shape[1], affine=False), ConvLSTMHead(x.shape[1], 128), *pooled
+            )
+        )
+        optimiser = torch.optim.AdamW(head.parameters(), 3e-3, weight_decay=0.05, fused=True)
+        schedule = torch.optim.lr_scheduler.CosineAnnealingLR(
+            optimiser, EPOCHS * (len(train) // BATCH + 1)
+        )
+        best = (float("inf"),)
+        for _ in range(EPOCHS):
+            head.train()
+            for rows in train[torch.randperm(len(train))].split(BATCH):
+                optimiser.zero_grad()
+                nn.functional.cross_entropy(head(x[rows]), y[rows]).backward()
+                optimiser.step()
+                schedule.step()
+            with torch.no_grad():
+                loss = nn.functional.cross_entropy(head.eval()(x[validation]), y[validation]).item()
+            if loss < best[0]:
+                best = loss, {key: value.clone() for key, value in head.state_dict().items()}
+        head.load_state_dict(best[1])
+        with torch.no_grad():
+            return [head(x[rows]).softmax(1).cpu().numpy() for rows in (validation, test)]
+
+    cache = Path(os.environ["JAXCOVID_CACHE"]) / "features.pt"
+    if not cache.exists():
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            pixels = torch.from_numpy(np.stack(list(pool.map(read, paths))))
+        names = ("resnet50.a1_in1k", "efficientnet_b0.ra_in1k", "mobilenetv2_100.ra_in1k")
+        torch.save([extract(name, pixels) for name in names], cache)
+    fitting, scored = map(
+        np.stack, zip(*(fit(x, labels.to(DEVICE)) for x in torch.load(cache)), strict=True)
+    )
+
+    def accuracy(scores, rows, densities):
+        fused = vectorised("sugeno", scores, densities, lambda_of(densities))()
+        return ((fused + 1e-6 * scores.mean(0)).argmax(1) == labels[rows].numpy()).mean()
+
+    candidates = np.random.default_rng(0).uniform(0.05, 0.95, (1000, 3))
+    print(
+        f"{accuracy(scored, test, max(candidates, key=lambda d: accuracy(fitting, validation, d))):.4f}"
+    )
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), sys.argv[2] == "True")
