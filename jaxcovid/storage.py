@@ -13,6 +13,8 @@ from typing import Any
 from jaxcovid.errors import InputError
 
 PARTIAL = ".partial-"
+# The start of the name of a hidden file in each folder of results.
+MARKER = ".jaxcovid-"
 CACHE_PARTS = ("arrays", "programs", "phantoms")
 
 
@@ -60,7 +62,7 @@ def remove(path: Path) -> None:
 
 def output_folder(out: str | Path, kind: str) -> Path:
     """A folder for results. It must be new, empty, or hold earlier results of the same kind."""
-    folder, marker = Path(out).expanduser(), f".jaxcovid-{kind}"
+    folder, marker = Path(out).expanduser(), f"{MARKER}{kind}"
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder} is a file. Name a folder for the results.")
     if any(folder.glob("[!.]*")) and not (folder / marker).exists():

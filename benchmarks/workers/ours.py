@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from benchmarks.workers.protocol import CONVLSTM, timed
-from jaxcovid import backbones, heads, ops, settings
+from jaxcovid import backbones, heads, ops, settings, threads
 from jaxcovid.models.networks import Single
 from jaxcovid.pipeline.starting_weights import BACKBONE, initialise, nest
 from jaxcovid.training import parallel
@@ -29,7 +29,11 @@ def describe(_):
         jnp.ones((side, side), policy.operands),
         jax.jit(functools.partial(ops.matmul, policy=policy)),
     )
-    seconds = min(timed(lambda: product(x, x).block_until_ready())["seconds"])
+
+    def products():
+        list(threads.ahead(lambda _: product(x, x).block_until_ready(), range(4), ops.streams()))
+
+    seconds = min(timed(products)["seconds"]) / 4
     name = device.device_kind
     if device.platform == "cpu":
         info = Path("/proc/cpuinfo")

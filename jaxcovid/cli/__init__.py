@@ -1,6 +1,7 @@
 """The `jaxcovid` command: arguments and printing, nothing else."""
 
 import gc
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -38,6 +39,8 @@ def run(arguments: Sequence[str]) -> int:
 def main() -> None:
     # Importing and tracing make millions of lasting objects, which the collector would keep revisiting.
     gc.set_threshold(200_000)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     status = run(sys.argv[1:])
     gc.freeze()
     sys.exit(status)

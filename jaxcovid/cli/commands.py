@@ -43,16 +43,17 @@ Results = Annotated[Path | None, Parameter(help="A new folder for the results.")
 
 
 @app.command(sort_key=0)
-def demo(*, out: Path = Path("runs/demo"), as_json: Json = False) -> int:
+def demo(*, out: Path = Path("runs/demo"), overwrite: bool = False, as_json: Json = False) -> int:
     """Run the whole job on synthetic phantoms, in about a minute.
 
     Args:
         out: The run folder. Default: runs/demo.
+        overwrite: Replace another run in that folder.
     """
     from jaxcovid.cli import printing
     from jaxcovid.pipeline.demo import demo
 
-    printing.show(demo(out), as_json, printing.metrics, out)
+    printing.show(demo(out, overwrite=overwrite), as_json, printing.metrics, out)
     command = f"{printing.own_command()} train YOUR_FOLDER --out runs/mine"
     print(
         f"\nNow on your own X-rays, with a subfolder for each class:\n  {command}",
@@ -139,7 +140,7 @@ def evaluate(
         skip_unreadable=skip_unreadable,
     )
     printing.show(metrics, as_json, printing.metrics, out)
-    return int(metrics["unreadable"] > 0)
+    return 0
 
 
 @app.command(sort_key=3)

@@ -22,6 +22,7 @@ from jaxcovid.errors import InputError
 
 KEY_BYTES = 16
 SEGMENT_BYTES = 64 << 20
+MAX_SEGMENTS = 1 << 16
 DEFAULT_LIMIT_GB = 20.0
 # A draft this old has lost its writer.
 ABANDONED_SECONDS = 3600
@@ -37,6 +38,7 @@ class Store:
     def __init__(self, name: str, row: np.dtype) -> None:
         self.folder = storage.cache_root() / "arrays" / f"{name}-{storage.digest(str(row))[:8]}"
         self.row = row
+        _allow_many_open_files()
         self._segments: list[tuple[mmap.mmap, np.ndarray]] = []
         self._places: dict[bytes, tuple[int, int]] = {}
         self._known: dict[bytes, Path] = {}
@@ -133,6 +135,17 @@ def trim(incoming: int = 0) -> None:
         if excess > 0:
             path.unlink(missing_ok=True)
             excess -= size
+
+
+def _allow_many_open_files() -> None:
+    """Each mapped segment holds a descriptor, and the usual limit of 1,024 is only 64 GB of them."""
+    with contextlib.suppress(ImportError, ValueError):  # not POSIX, or a limit that cannot rise
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        wanted = MAX_SEGMENTS if hard == resource.RLIM_INFINITY else min(hard, MAX_SEGMENTS)
+        if 0 < soft < wanted:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 def limit_bytes() -> float:

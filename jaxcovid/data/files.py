@@ -10,6 +10,7 @@ import zlib
 from pathlib import Path
 from typing import IO, NamedTuple
 
+from jaxcovid import storage
 from jaxcovid.errors import InputError, UnreadableError
 
 MAX_FILE_BYTES = 400 << 20
@@ -83,6 +84,11 @@ def _walk(root: Path) -> list[str]:
     names = []
     for folder, folders, files in os.walk(root, onerror=refuse, followlinks=True):
         here = Path(folder)
+        # Results written inside a collection hold pictures, and are not a class.
+        if here != root and any(name.startswith(storage.MARKER) for name in files):
+            folders.clear()
+            names.remove(f"{here.relative_to(root).as_posix()}/")
+            continue
         visited = {path.resolve() for path in (here, *here.parents)} if folders else set()
         # A link to a folder above itself would be followed for ever.
         folders[:] = [f for f in folders if not _is_junk(f) and (here / f).resolve() not in visited]

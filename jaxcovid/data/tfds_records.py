@@ -4,6 +4,7 @@ An image's path is `tfds:NAME/SPLIT#INDEX`. Its stored bytes go through the one 
 """
 
 import functools
+import os
 import struct
 import threading
 from collections.abc import Iterator, Sequence
@@ -98,7 +99,7 @@ def write_tfds(name: str, examples: Sequence[Example], images: Any, folder: Path
 @functools.cache
 def _builder(name: str) -> Any:
     try:
-        return builder_from_files(name)
+        return builder_from_files(name, data_dir=os.environ.get("TFDS_DATA_DIR"))
     except (tfds.core.DatasetNotFoundError, ValueError) as error:
         raise InputError(
             f"No prepared data set {name!r} was found. Prepare it with `tfds build` or "

@@ -82,7 +82,11 @@ def _read_table(path: Path) -> ScoreFile:
     rows = _trimmed(tables.read_rows(path))
     width = max((len(row.cells) for row in rows), default=0)
     # A title fills one cell of a wider table.
-    while rows and sum(map(bool, rows[0].cells)) == 1 < width and _number(rows[0].cells[0]) is None:
+    while (
+        rows
+        and sum(map(bool, rows[0].cells)) == 1 < width
+        and _number("".join(rows[0].cells)) is None
+    ):
         rows.pop(0)
     if len(rows) < 2:
         raise InputError(f"{path} holds no scores: it needs a row for each sample.")

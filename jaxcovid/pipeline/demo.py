@@ -11,8 +11,8 @@ from jaxcovid.progress import log
 PER_CLASS = 300
 
 
-def demo(out: str | Path = "runs/demo") -> Metrics:
+def demo(out: str | Path = "runs/demo", *, overwrite: bool = False) -> Metrics:
     """Train the `demo` recipe on synthetic images. Its accuracy says nothing of real radiographs."""
     log.info("Drawing %d synthetic chest phantoms. They are not radiographs.", 3 * PER_CLASS)
     folder = phantoms.write_phantoms(storage.cache_root() / "phantoms", PER_CLASS)
-    return train(folder, out, "demo")
+    return train(folder, out, "demo", overwrite=overwrite)

@@ -46,34 +46,34 @@ def evaluate(
             raise InputError(f"The data has no split {split!r}.")
         dataset = dataset.without(~wanted, f"not in the {split} split")
     seen = duplicates.find_among(dataset.facts["fingerprint"], model.seen)
-    if seen.all() and not keep_seen:
-        raise InputError(
-            f"The model was trained on all {len(dataset):,} of these images, or on copies of them. "
-            "Evaluate it on others, or add --keep-seen for a figure that says nothing of new images."
-        )
+    # A patient's other images are no more new to the model than the one that it has seen.
+    groups = dataset.groups(spec.keep_copies_together)
+    known = np.isin(groups, groups[seen])
     if keep_seen and seen.any():
         dataset.warnings.append(
             f"The result is inflated: the model was trained on {seen.sum():,} of these images."
         )
-    elif seen.any():
-        tied = np.isin(dataset.groups(), dataset.groups()[seen]) & ~seen
+    elif known.all():
+        raise InputError(
+            f"The model was trained on all {len(dataset):,} of these images, on copies of them or on "
+            "their patients. Evaluate it on others, or add --keep-seen for an inflated figure."
+        )
+    elif known.any():
         dataset = dataset.without(seen, "the model was trained on it")
-        if tied.any():
-            dataset.warnings.append(
-                f"{tied.sum():,} scored images are of patients who have another image in the training data."
-            )
+        dataset = dataset.without(known[~seen], "the model was trained on this patient")
+        groups = groups[~known]
     for warning in dataset.warnings:
         log.warning("%s", warning)
 
     rows = np.arange(len(dataset))
     scores = model.score(dataset.pixels, len(dataset))
-    groups = dataset.groups(spec.keep_copies_together)
     scored = results.Scored(
         model, dataset, rows, model.fuser.outcome(scores, model.classes, dataset.labels, groups)
     )
     metrics = scored.metrics()
     metrics |= {
         "seen_in_training": int(seen.sum()),
+        "of_seen_patients": int((known & ~seen).sum()),
         "seen_left_out": not keep_seen,
         "unreadable": len(dataset.unreadable),
         "own_test": model.record,

@@ -13,7 +13,7 @@ from jaxcovid.errors import InputError
 from jaxcovid.training import hosts
 
 FORMAT = 1
-IDENTITY, LOCK = "run.json", ".lock"
+IDENTITY, LOCK = "run.json", f"{storage.MARKER}run.lock"
 CONTENTS = (
     *("recipe.toml", "manifest.csv", "left_out.csv", "metrics.json", "predictions.csv"),
     *("report.html", "checkpoints", "logs", "scores", "figures", "tables", "model"),

@@ -50,9 +50,10 @@ def checks(metrics: Json) -> list[tuple[bool, str]]:
     if failures := _failing_sources(metrics.get("by_source", {})):
         found.append((True, f"It is wrong more often than right on: {'; '.join(failures)}."))
     if metrics.get("seen_in_training") and metrics["seen_left_out"]:
-        found.append(
-            (False, f"{metrics['seen_in_training']:,} images that it was trained on are left out.")
-        )
+        others = metrics["of_seen_patients"]
+        more = f", and {others:,} more of the same patients" if others else ""
+        seen = f"{metrics['seen_in_training']:,} images that it was trained on"
+        found.append((False, f"Left out: {seen}{more}."))
     if metrics.get("pretrained") is False:
         found.append((True, "The backbones started from random weights."))
     test = metrics["tests"][0]

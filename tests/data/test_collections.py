@@ -10,7 +10,7 @@ from pathlib import Path
 import openpyxl
 import pytest
 
-from jaxcovid import InputError, settings
+from jaxcovid import InputError, settings, storage
 from jaxcovid.data import read_collection
 from jaxcovid.pipeline.loading import load_dataset
 from tests.data.test_images import dicom
@@ -128,8 +128,10 @@ def test_cohen(tmp_path):
     "text",
     [
         "path,label,patient,split\nx/a.png,COVID,007,train\nx/b.png,Normal,N/A,test\n",
-        "\ufeffPath;Label;Patient ID;Split\r\nx\\a.png;COVID;007;Training\r\n;;;\r\nx\\B.PNG;Normal;;TEST\r\n",
-        "My study, 2024\n\n label , path , patient , split\n COVID , x/a.png , 007 , train\n\nNormal, b.png, , test",
+        "\ufeffPath;Label;Patient ID;Split\r\n"
+        "x\\a.png;COVID;007;Training\r\n;;;\r\nx\\B.PNG;Normal;;TEST\r\n",
+        "My study, 2024\n\n label , path , patient , split\n"
+        " COVID , x/a.png , 007 , train\n\nNormal, b.png, , test",
         "path\tlabel\tpatient\tsplit\nC:\\old\\x\\a.png\tCOVID\t007\ttrain\n./x/b.png\tNormal\t\ttest",
         None,
     ],
@@ -188,6 +190,7 @@ def test_deeper_folders(tmp_path):
 def test_empty_classes_stray_files_and_link_loops(tmp_path):
     tree(tmp_path, "a/1.png", "b/2.png", "figure.png")
     (tmp_path / "c").mkdir()
+    tree(storage.output_folder(tmp_path / "results", "audit"), "contact_sheet.png")
     (tmp_path / "a" / "notes.txt").write_text("hello")
     (tmp_path / "a" / "loop").symlink_to(tmp_path)
     dataset = read(tmp_path)

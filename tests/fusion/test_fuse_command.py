@@ -79,6 +79,7 @@ def test_every_form_gives_the_same_scores(form, tmp_path):
         ([*SCORES[0, :-1], ["nan", 0.5, 0.5]], "line 30.*nan"),
         ([*SCORES[0, :-1], [0.5, "", 0.5]], "line 30.*empty"),
         ([[0.5, "n/a", 0.5], *SCORES[0, 1:]], "line 1.*n/a"),
+        ([["", "", 0.5], *SCORES[0, 1:]], "line 1.*empty"),
         (SCORES[0, :, :2], "classes"),
     ],
 )

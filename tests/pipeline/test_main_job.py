@@ -10,6 +10,7 @@ import pytest
 
 import jaxcovid
 from jaxcovid import InputError, backbones, storage
+from jaxcovid.pipeline import run_folder
 from jaxcovid.pipeline.features import TrunkOutputs
 from jaxcovid.training import loop
 from tests.helpers import TINY, class_folders, command, picture, probabilities, rows_of, save
@@ -95,6 +96,13 @@ def test_frozen_means_frozen(images, tmp_path):
         assert not np.allclose(saved["members"]["plain"][group]["backbone"][key], start[group][key])
 
 
+def test_the_accelerator_path_trains_in_bfloat16(images, tmp_path, monkeypatch):
+    for module in ("hardware", "scheduling"):
+        monkeypatch.setattr(f"jaxcovid.ops.{module}.on_cpu", lambda: False)
+    overrides = {"train.precision": "bfloat16", "members.plain.tune": "block2"}
+    assert jaxcovid.train(images, tmp_path, TINY, overrides=overrides).accuracy > 0.9
+
+
 def test_predict_reports_bad_files_and_does_the_rest(run, tmp_path, call):
     good, bad = save(tmp_path / "in" / "good.png", picture(1)), tmp_path / "in" / "bad.png"
     bad.write_text("no")
@@ -125,6 +133,18 @@ def test_evaluate_matches_by_name_and_leaves_out_what_was_seen(run, images, tmp_
         == storage.read_json(run / "metrics.json")["accuracy"]
     )
     assert call("evaluate", run, other, "--out", run)[0] == 2
+
+
+def test_evaluate_leaves_out_a_seen_patients_other_images(run, tmp_path):
+    seen = next(row for row in rows_of(run / "manifest.csv") if row["split"] == "train")
+    rows = [f"{seen['path']},{seen['label']},a"]
+    rows += [
+        f"{save(tmp_path / f'{name}.png', picture(seed))},COVID,{name}"
+        for name, seed in (("a", 600), ("b", 603))
+    ]
+    (tmp_path / "list.csv").write_text("\n".join(["path,label,patient", *rows]))
+    result = jaxcovid.evaluate(run, tmp_path / "list.csv")
+    assert (result.images, result.seen_in_training, result.of_seen_patients) == (1, 1, 1)
 
 
 def test_train_lists_every_bad_file_before_any_work(images, tmp_path, call):
@@ -158,7 +178,10 @@ def test_a_run_folder_is_never_mixed_or_shared(run, images, tmp_path):
         jaxcovid.train(images, folder, TINY, overrides={"train.epochs": 1})
     with pytest.raises(InputError, match="other data"):
         jaxcovid.train(class_folders(tmp_path / "other", 9), folder, TINY)
-    with filelock.FileLock(folder / ".lock"), pytest.raises(InputError, match="Another process"):
+    with (
+        filelock.FileLock(folder / run_folder.LOCK),
+        pytest.raises(InputError, match="Another process"),
+    ):
         jaxcovid.train(images, folder, TINY)
     with pytest.raises(InputError, match="not a run"):
         jaxcovid.train(images, tmp_path, TINY, overwrite=True)
@@ -177,7 +200,7 @@ def test_folds_score_every_image_once(images, tmp_path):
 
 
 def test_a_source_left_out_exposes_a_shortcut(tmp_path):
-    # Brightness gives the class away in each source, and the other way round in the other.
+    # Brightness gives the class away in each source, the other way round in each.
     data = [
         class_folders(tmp_path / "east", 15, ("COVID", "Normal")),
         class_folders(tmp_path / "west", 15, ("Normal", "COVID"), 15),
@@ -215,7 +238,9 @@ def test_mistakes_get_a_message(arguments, message, images, tmp_path, call):
 
 
 def test_help_does_not_import_jax():
-    code = "import sys; from jaxcovid import cli; cli.run(['train', '--help']); assert 'jax' not in sys.modules"
+    code = (
+        "import sys, jaxcovid.cli as c; c.run(['train', '--help']); assert 'jax' not in sys.modules"
+    )
     assert (
         "--recipe"
         in subprocess.run(
