@@ -21,7 +21,7 @@ def write(stem, results, machine):
         cases.setdefault(result["case"], {})[result["contender"]] = result
     contenders = list(dict.fromkeys(result["contender"] for result in results))
     summary = [
-        [case, *(_figure(row.get(name)) for name in contenders), _ratio(row), _share(row, machine)]
+        [case, *(figure(row.get(name)) for name in contenders), _ratio(row), _share(row, machine)]
         for case, row in cases.items()
     ]
     details = [
@@ -29,7 +29,9 @@ def write(stem, results, machine):
             r["case"],
             r["contender"],
             f"{len(r['seconds'])}",
-            f"{statistics.median(r['seconds']) / min(r['seconds']) - 1:.0%}",
+            f"{statistics.median(r['seconds']) / min(r['seconds']) - 1:.0%}"
+            if r["seconds"]
+            else "",
             f"{r['first'] - min(r['seconds']):.2f}" if "first" in r else "",
             f"{r['peak_mb']:.0f}",
             ", ".join(f"{key} {value}" for key, value in r.get("notes", {}).items()),
@@ -51,12 +53,13 @@ def write(stem, results, machine):
     )
     stem.with_suffix(".md").write_text(text + "\n")
     print(text.rsplit("\n\n", 1)[0])
-    if cases and importlib.util.find_spec("matplotlib"):
-        _plot(stem, cases, contenders)
+    timed = {case: row for case, row in cases.items() if all(r["seconds"] for r in row.values())}
+    if timed and importlib.util.find_spec("matplotlib"):
+        _plot(stem, timed, contenders)
 
 
-def _figure(result):
-    if result is None:
+def figure(result):
+    if result is None or not result["seconds"]:
         return ""
     return f"{rate(result):.3g}/s" if "items" in result else f"{min(result['seconds']):.3g} s"
 
@@ -81,8 +84,8 @@ def _table(header, rows):
 def _plot(stem, cases, contenders):
     from matplotlib.figure import Figure
 
-    figure = Figure((9, 1.6 + 0.24 * len(cases)), layout="constrained")
-    axes = figure.add_subplot()
+    canvas = Figure((9, 1.6 + 0.24 * len(cases)), layout="constrained")
+    axes = canvas.add_subplot()
     for name, marker in zip(contenders, "osD^vP*X<>ph" * 3, strict=False):
         points = [
             (rate(row[name]), place) for place, row in enumerate(cases.values()) if name in row
@@ -94,5 +97,5 @@ def _plot(stem, cases, contenders):
     axes.set(xscale="log", xlabel="Items a second (right is faster)", title=stem.name)
     axes.invert_yaxis()
     axes.grid(alpha=0.25)
-    figure.legend(loc="outside lower center", ncols=4, fontsize=8, frameon=False)
-    figure.savefig(stem.with_suffix(".png"), dpi=110)
+    canvas.legend(loc="outside lower center", ncols=4, fontsize=8, frameon=False)
+    canvas.savefig(stem.with_suffix(".png"), dpi=110)

@@ -30,7 +30,7 @@ def integral(case):
             name, np.float64(scores.reshape(members, -1)[:, -CHECKED:]), densities, lam
         )()
         np.testing.assert_allclose(fused.reshape(-1)[-CHECKED:].tolist(), expected, atol=2e-4)
-    result = timed(call, samples * classes, 0.1) if first < 2 else once(lambda: call() is None)
+    result = timed(call, samples * classes, 0.4) if first < 2 else once(lambda: call() is None)
     return result | {"first": first, "items": samples * classes}
 
 

@@ -121,7 +121,7 @@ def traffic(case):
         "whole gradient MB": whole,
     }
     return {
-        "seconds": [math.nan],
+        "seconds": [],
         "notes": {key: round(value / 1e6, 2) for key, value in notes.items()},
     }
 

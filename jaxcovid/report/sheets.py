@@ -54,6 +54,10 @@ def checks(metrics: Json) -> list[tuple[bool, str]]:
         more = f", and {others:,} more of the same patients" if others else ""
         seen = f"{metrics['seen_in_training']:,} images that it was trained on"
         found.append((False, f"Left out: {seen}{more}."))
+    if metrics.get("protocol", {}).get("name") == "sources":
+        for name, held in metrics["protocol"]["rounds"].items():
+            if held["images"] and held["accuracy_interval"][1] < metrics["accuracy_interval"][0]:
+                found.append((True, f"Trained without {name}, it scores {estimate(held)} there."))
     if metrics.get("pretrained") is False:
         found.append((True, "The backbones started from random weights."))
     test = metrics["tests"][0]
