@@ -81,7 +81,7 @@ def _walk(root: Path) -> list[str]:
     def refuse(error: OSError) -> None:
         raise InputError(f"Cannot list {error.filename}: {error.strerror}.")
 
-    names = []
+    names: list[str] = []
     for folder, folders, files in os.walk(root, onerror=refuse, followlinks=True):
         here = Path(folder)
         # Results written inside a collection hold pictures, and are not a class.
