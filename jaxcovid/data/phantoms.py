@@ -46,9 +46,11 @@ def draw_phantom(kind: str, seed: int, size: int = 224) -> np.ndarray:
             opacity = np.maximum(opacity, vary(0.3, 0.55) * patch * (1 + 0.4 * texture(40)))
     air = lungs * (1 - opacity) * (0.44 + 0.025 * texture(48) - 0.08 * np.maximum(ribs, 0))
     image = body * (0.66 + 0.14 * spine + 0.08 * y + 0.025 * texture(12)) - air + 0.03
-    image = np.clip(image + 0.012 * texture(28) + rng.normal(0, 0.012, x.shape), 0, 1)
+    image = np.clip(image + 0.03 * texture(32) + rng.normal(0, 0.012, x.shape), 0, 1)
     picture = Image.fromarray((255 * image ** vary(0.8, 1.25)).astype(np.uint8))
-    ImageDraw.Draw(picture).text((3, 1), "SYNTHETIC", fill=255, font_size=max(size // 24, 4))
+    # In one fixed place, the label would add to what these images have in common.
+    corner = vary(0, 0.7) * size, vary(0, 0.08) * size
+    ImageDraw.Draw(picture).text(corner, "SYNTHETIC", fill=255, font_size=max(size // 24, 4))
     return np.asarray(picture)
 
 

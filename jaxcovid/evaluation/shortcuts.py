@@ -57,10 +57,10 @@ def _verdict(result: dict[str, Any], images: int) -> str:
         f"{result['border']:.1%}, where guessing scores {result['guess']:.1%}"
     )
     meanings = {
-        "strong": "the classes differ in framing or exposure, so high accuracy on this data is "
-        "no evidence that a model sees disease",
-        "some": "framing or exposure tells the classes partly apart, so some of a model's "
-        "accuracy may not come from disease",
+        "strong": "framing, exposure or gross shape gives the class away, so high accuracy on "
+        "this data is no evidence that a model sees disease",
+        "some": "framing, exposure or gross shape partly gives the class away, so some of a "
+        "model's accuracy may not come from disease",
         "none": f"{images:,} test images show no such shortcut, though subtler ones may remain",
     }
     return f"{facts}: {meanings[result['strength']]}."

@@ -78,8 +78,8 @@ def undisturbed(images, tmp_path_factory):
 def test_killed_runs_resume_to_the_same_predictions(undisturbed, images, tmp_path):
     moments = [
         "checkpoints/mobile/[0-9]*",
-        "checkpoints/mobile/1[02]",
-        "checkpoints/plain/1[02]",
+        "checkpoints/mobile/1[0-9]",
+        "checkpoints/plain/1[0-9]",
         "model",
     ]
     for moment in moments:
