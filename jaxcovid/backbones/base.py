@@ -39,6 +39,8 @@ class Backbone(nn.Module):
     # Prefixes of the tensors in timm's file that belong to the classifier.
     classifier: ClassVar[tuple[str, ...]] = ()
     min_size: ClassVar[int] = 32
+    # Maps with more pixels than this fill a core's cache on their own. See `ops.chain`.
+    small_map: ClassVar[int] = 256
 
     @nn.nowrap
     def blocks(self) -> Blocks:
@@ -71,9 +73,12 @@ class Backbone(nn.Module):
         return self.stages()[first - 1] if first else None
 
     @nn.nowrap
-    def prepare(self, variables: Variables, size: tuple[int, int]) -> Variables:
-        """Variables for inference on images of this size, with all weight-only work done."""
-        images = jnp.zeros((1, *size), jnp.uint8)
+    def prepare(self, variables: Variables, shape: tuple[int, ...]) -> Variables:
+        """Variables for inference on grey `[batch, H, W]`, with all weight-only work done.
+
+        They serve any batch, and are fastest at this one.
+        """
+        images = jnp.zeros(shape, jnp.uint8)
         return dict(self.apply(variables, images, mutable=PREPARED)[1])
 
     @nn.compact
@@ -93,13 +98,13 @@ class Backbone(nn.Module):
         blocks: list[Callable[[jax.Array], jax.Array]]
         blocks = [partial(block, layers) for _, block in list(self.blocks())[first:last]]
         blocks = [
-            self._as_input,
+            partial(self._as_input, layers),
             *blocks,
             *([partial(ops.pool_to_grid, cells=grid)] if grid else []),
         ]
         # A train step that prepares the weights itself has also cut the batch to size.
         if ready and not self.is_mutable_collection("batch_stats"):
-            return ops.chain(blocks, x, self.policy)
+            return ops.chain(blocks, x, self.small_map, self.policy)
         y = reduce(lambda y, block: block(y), blocks, x)
         if self.is_mutable_collection(PREPARED) and not self.is_initializing():
             self.put_variable(PREPARED, PREPARED, layers.prepared)
@@ -107,11 +112,10 @@ class Backbone(nn.Module):
         if whole or not self.policy.cpu_paths:
             return y
         # That pass is dropped. It prepared the weights here, outside the loop over images.
-        return ops.chain(blocks, x, self.policy)
+        return ops.chain(blocks, x, self.small_map, self.policy)
 
     @nn.nowrap
-    def _as_input(self, x: jax.Array) -> jax.Array:
+    def _as_input(self, layers: Layers, x: jax.Array) -> jax.Array:
         if x.ndim == 3:
-            mean, std = np.array([self.mean, self.std], np.float32)
-            x = x[..., None].astype(jnp.float32) * (1 / (255 * std)) - mean / std
+            return layers.colour(x, *np.array([self.mean, self.std], np.float32))
         return x.astype(self.policy.activations)

@@ -42,9 +42,9 @@ def compile_inference(module: Backbone, variables: Variables) -> Callable[[Any],
     forward = jax.jit(lambda prepared, x: module.apply(prepared, x).astype(jnp.float32))  # type: ignore[union-attr]
 
     @functools.lru_cache(maxsize=2)
-    def prepared(size: tuple[int, int]) -> Variables:
+    def prepared(shape: tuple[int, ...]) -> Variables:
         with jax.core.eval_context():  # real arrays, even when first called under a transform
-            return jax.jit(module.prepare, static_argnums=1)(variables, size)
+            return jax.jit(module.prepare, static_argnums=1)(variables, shape)
 
     def extract(images: Any) -> jax.Array:
         if images.ndim != 3 or images.dtype != np.uint8 or min(images.shape[1:]) < module.min_size:
@@ -52,11 +52,13 @@ def compile_inference(module: Backbone, variables: Variables) -> Callable[[Any],
                 f"Expected uint8 [batch, H, W] with sides of {module.min_size} or more, "
                 f"not {images.dtype} {list(images.shape)}."
             )
-        weights = prepared(images.shape[1:])
+        streams, most = ops.streams(), ops.images_per_call()
+        # One form for a few images, and one for many.
+        weights = prepared((most if len(images) >= streams * most else 1, *images.shape[1:]))
         if isinstance(images, jax.core.Tracer) or not module.policy.cpu_paths or len(images) < 2:
             return forward(weights, images)
-        images, streams = np.asarray(images), ops.streams()
-        rounds = -(-len(images) // (streams * ops.images_per_call()))
+        images = np.asarray(images)
+        rounds = -(-len(images) // (streams * most))
         step = -(-len(images) // (streams * rounds))
 
         def run(start: int) -> np.ndarray:

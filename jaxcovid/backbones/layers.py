@@ -3,7 +3,8 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax
@@ -26,7 +27,16 @@ def initial_value(name: str, shape: Shape, normal: Callable[[Shape], Any]) -> An
     return np.full(shape, name.endswith(("weight", "running_var")), np.float32)
 
 
-@dataclass(frozen=True)
+class Grey(NamedTuple):
+    """A network's input, `rgb = levels * gain + shift`, where `levels` has one channel."""
+
+    rgb: jax.Array
+    levels: jax.Array
+    gain: np.ndarray
+    shift: np.ndarray
+
+
+@dataclass
 class Layers:
     """Applies layers with a bound module's variables.
 
@@ -40,6 +50,18 @@ class Layers:
     epsilon: float
     batch: ops.Batch | None
     prepared: dict[str, Any]
+    grey: Grey | None = None
+
+    def colour(self, images: jax.Array, mean: np.ndarray, std: np.ndarray) -> jax.Array:
+        """Grey images from 0 to 255 as normalised RGB.
+
+        On a CPU, a convolution of the result reads the one grey channel in its place.
+        """
+        levels = images[..., None].astype(jnp.float32) * (2 / 255) - 1
+        gain, shift = 0.5 / std, (0.5 - mean) / std
+        rgb = (levels * gain + shift).astype(self.policy.activations)
+        self.grey = Grey(rgb, levels, gain, shift) if self.policy.cpu_paths else None
+        return rgb
 
     def conv(
         self,
@@ -62,6 +84,8 @@ class Layers:
         channels = x.shape[-1]
         shape = (rows, columns, *((channels, features) if features else (1, channels)))
         padding = (rows // 2, columns // 2) if padded else (0, 0)
+        convolve = partial(ops.conv, stride=stride, padding=padding, policy=self.policy)
+        grey = self.grey if self.grey and self.grey.rgb is x and features else None
         learns = norm is not None and self.batch is not None
         if name not in self.prepared:
             kernel, offset = self._param(f"{name}.weight", shape), None
@@ -70,11 +94,18 @@ class Layers:
             elif norm is not None and not learns:
                 scale, offset = self._affine(norm, *self._stored(norm, shape[-1:]))
                 kernel = kernel * scale
+            if grey and grey.shift.any():
+                # The padding holds no shift, so its share of the output is a map, not a bias.
+                shifted = convolve(jnp.broadcast_to(grey.shift, (1, *x.shape[1:])), kernel)[0]
+                offset = shifted if offset is None else shifted + offset
+            if grey:
+                kernel = (kernel * grey.gain[:, None]).sum(2, keepdims=True)
             kernel = ops.prepare_kernel(kernel, x.shape, stride=stride, policy=self.policy)
             self.prepared[name] = kernel, offset
         kernel, offset = self.prepared[name]
-        y = ops.conv(x, kernel, stride=stride, padding=padding, policy=self.policy)
-        y = y if offset is None else y + offset.astype(y.dtype)
+        y = convolve(grey.levels if grey else x, kernel)
+        if offset is not None:
+            y = ops.add_to_each(y, offset) if offset.ndim > 1 else y + offset.astype(y.dtype)
         y = self.norm(y, norm) if norm and learns else y
         return y if act is None else act(y)
 

@@ -10,6 +10,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
+from jaxcovid import ops
 from jaxcovid.backbones.base import Backbone, Blocks
 from jaxcovid.backbones.layers import Layers
 
@@ -106,4 +107,4 @@ class EfficientNetB0(_Separable):
 
     @nn.nowrap
     def activation(self, x: jax.Array) -> jax.Array:
-        return nn.silu(x)
+        return ops.silu(x, self.policy)

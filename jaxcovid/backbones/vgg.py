@@ -13,6 +13,7 @@ class VGG(Backbone):
     depths: tuple[int, ...] = (2, 2, 3, 3, 3)
 
     classifier = ("pre_logits.", "head.")
+    small_map = 28 * 28  # its kernels there are larger than its maps
 
     @nn.nowrap
     def blocks(self) -> Blocks:

@@ -29,7 +29,8 @@ class Trunk:
     grid: int = 0
 
     def prepare(self, variables: Variables, size: int) -> Variables:
-        return self.backbone.prepare(variables, (size, size)) if self.backbone else {}
+        shape = (ops.images_per_call(), size, size)
+        return self.backbone.prepare(variables, shape) if self.backbone else {}
 
     def __call__(
         self,

@@ -1,7 +1,8 @@
 """Convolution, pooling and normalisation: the only code that knows the hardware."""
 
+from jaxcovid.ops.activations import silu
 from jaxcovid.ops.compilation import keep_compiled_programs
-from jaxcovid.ops.convolution import conv, matmul, prepare_kernel
+from jaxcovid.ops.convolution import add_to_each, conv, matmul, prepare_kernel
 from jaxcovid.ops.dense import dense
 from jaxcovid.ops.hardware import FLOAT32, STOCK, Policy, Precision, choose_policy
 from jaxcovid.ops.normalisation import Batch
@@ -14,6 +15,7 @@ __all__ = [
     "Batch",
     "Policy",
     "Precision",
+    "add_to_each",
     "average_pool",
     "chain",
     "choose_policy",
@@ -26,5 +28,6 @@ __all__ = [
     "micro_batch",
     "pool_to_grid",
     "prepare_kernel",
+    "silu",
     "streams",
 ]

@@ -3,15 +3,20 @@
 import jax
 import jax.numpy as jnp
 
+from jaxcovid.fusion.compiler import fold
 from jaxcovid.ops.depthwise import depthwise
 from jaxcovid.ops.direct import direct, stock
 from jaxcovid.ops.hardware import FLOAT32, Policy
 from jaxcovid.ops.windows import Pair, pad, taps
-from jaxcovid.ops.winograd import transform_kernel, winograd
+from jaxcovid.ops.winograd import is_transformed, transform_kernel, winograd
 
 # Below these, Winograd's transforms cost more than the products that they save.
 WINOGRAD_MIN_CHANNELS = {2: 128, 4: 32}
 WINOGRAD_MIN_SIDE = 10
+# Smaller maps repay the reading of its larger kernels only in a batch.
+WINOGRAD_MIN_BATCHED_SIDE, WINOGRAD_MIN_BATCH = 7, 6
+# By tile. Larger tiles and kernels magnify rounding, so bfloat16 gets the smallest only.
+WINOGRAD_WINDOWS = {2: [(3, 3)], 4: [(3, 3), (5, 5), (1, 7), (7, 1)]}
 
 
 def matmul(x: jax.Array, weights: jax.Array, policy: Policy = FLOAT32) -> jax.Array:
@@ -39,7 +44,7 @@ def conv(
     A kernel of one input channel on a wider `x` is depthwise.
     """
     kernel = prepare_kernel(kernel, x.shape, stride=stride, policy=policy)
-    if kernel.ndim == 3:
+    if is_transformed(kernel):
         return winograd(x, kernel, padding)
     if not policy.cpu_paths:
         return stock(x, kernel, stride, padding, policy.precision)
@@ -52,20 +57,30 @@ def conv(
     return (depthwise if kernel.shape[2] < x.shape[-1] else direct)(x, kernel, stride, padding)
 
 
+@jax.custom_vjp
+def add_to_each(x: jax.Array, shared: jax.Array) -> jax.Array:
+    """`x + shared[None]`. Its gradient adds images one by one: XLA's sum of them is far slower."""
+    return x + shared
+
+
+add_to_each.defvjp(lambda x, shared: (x + shared, None), lambda _, dy: (dy, fold(jnp.add, dy)))
+
+
 def prepare_kernel(
     kernel: jax.Array, shape: tuple[int, ...], *, stride: int = 1, policy: Policy = FLOAT32
 ) -> jax.Array:
     """The part of `conv` that needs only the input's shape: do it once for fixed weights."""
-    if kernel.ndim == 3:
+    if is_transformed(kernel):
         return kernel
     if not policy.cpu_paths or kernel.shape[:2] == (1, 1):
         return kernel.astype(policy.operands)
-    # The larger tile magnifies rounding too much for bfloat16.
     tile = 2 if policy.bfloat16 else 4
+    side = WINOGRAD_MIN_BATCHED_SIDE if shape[0] >= WINOGRAD_MIN_BATCH else WINOGRAD_MIN_SIDE
     if (
-        (*kernel.shape[:2], stride) == (3, 3, 1)
+        stride == 1
+        and kernel.shape[:2] in WINOGRAD_WINDOWS[tile]
         and min(kernel.shape[2:]) >= WINOGRAD_MIN_CHANNELS[tile]
-        and min(shape[1:3]) >= WINOGRAD_MIN_SIDE
+        and min(shape[1:3]) >= side
     ):
         return transform_kernel(kernel, tile).astype(policy.operands)
     return kernel

@@ -7,6 +7,9 @@ import jax.numpy as jnp
 
 from jaxcovid.ops.windows import Pair, input_gradient, pad, shifts, taps, total
 
+# XLA does not vectorise the sums of one row of so few channels, but does those of several rows.
+THIN_CHANNELS, THIN_ROWS = 32, 8
+
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2, 3))
 def depthwise(x: jax.Array, kernel: jax.Array, stride: int, padding: Pair) -> jax.Array:
@@ -36,10 +39,10 @@ def _backward(
         return [old + tap * gradient for old, tap in zip(sums, shifted, strict=True)]
 
     zeros = [jnp.zeros((kernel.shape[0], width, channels), dy.dtype)] * kernel.shape[1]
-    sums = jnp.stack(jax.lax.fori_loop(0, batch * rows, add_row, zeros), axis=1).sum(
-        2, keepdims=True
-    )
-    return input_gradient(_unpadded, dy, kernel, stride, padding, x.shape), sums
+    unroll = THIN_ROWS if channels <= THIN_CHANNELS else 1
+    sums = jnp.stack(jax.lax.fori_loop(0, batch * rows, add_row, zeros, unroll=unroll), axis=1)
+    dx = input_gradient(_unpadded, dy, kernel, stride, padding, x.shape)
+    return dx, sums.sum(2, keepdims=True)
 
 
 depthwise.defvjp(lambda x, kernel, *window: (depthwise(x, kernel, *window), (x, kernel)), _backward)

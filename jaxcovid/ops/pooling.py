@@ -30,7 +30,8 @@ def pool_to_grid(x: jax.Array, cells: int) -> jax.Array:
     0 cells leaves the size as it is.
     """
     x = x.astype(jnp.float32)
-    for axis in (1, 2):
+    # Columns first: merged with the channels, they would keep the layer before from vectorising.
+    for axis in (2, 1):
         size = x.shape[axis]
         if 0 < cells < size:
             edges = np.arange(cells + 1) * size / cells

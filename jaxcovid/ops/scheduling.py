@@ -9,22 +9,20 @@ from jaxcovid.threads import core_count
 
 Block = Callable[[jax.Array], jax.Array]
 
-# Maps with more pixels than this fill a core's cache on their own.
-SMALL_MAP_PIXELS = 256
 HEAVY_PARAMETERS = 8_000_000
 
 
-def chain(blocks: Sequence[Block], x: jax.Array, policy: Policy) -> jax.Array:
+def chain(blocks: Sequence[Block], x: jax.Array, small_map: int, policy: Policy) -> jax.Array:
     """Apply blocks in order. They must treat the images of a batch independently.
 
-    A CPU takes large maps one image at a time, so that activations stay in cache, and small
-    maps all together, so that the heavy late weights are read once.
+    A CPU takes maps of more than `small_map` pixels one image at a time, so that activations stay
+    in cache, and smaller ones all together, so that the heavy late weights are read once.
     """
     remaining = list(blocks)
 
     def large_maps(image: jax.Array) -> jax.Array:
         image = image[None]
-        while remaining and image.shape[1] * image.shape[2] > SMALL_MAP_PIXELS:
+        while remaining and image.shape[1] * image.shape[2] > small_map:
             image = remaining.pop(0)(image)
         return image[0]
 

@@ -35,6 +35,9 @@ CONVOLUTIONS = {
     "depthwise unpadded": ((3, 3, 1, 8), 8, 2, (0, 0)),
     "winograd": ((3, 3, 128, 136), 128, 1, (1, 1)),
     "winograd unpadded": ((3, 3, 32, 40), 32, 1, (0, 0)),
+    "winograd 5 x 5": ((5, 5, 32, 40), 32, 1, (2, 2)),
+    "winograd row": ((1, 7, 32, 40), 32, 1, (0, 3)),
+    "winograd column": ((7, 1, 32, 40), 32, 1, (3, 0)),
     "stem": ((7, 7, 3, 8), 3, 2, (3, 3)),
     "strided": ((3, 3, 16, 8), 16, 2, (1, 1)),
     "strided unpadded": ((3, 3, 16, 8), 16, 2, (0, 0)),
@@ -65,6 +68,25 @@ def test_pooling(pool, size, stride, padding):
     assert_same(pooled, (random(2, 9, 12, 4),))
 
 
+def test_convolution_of_many_small_maps():
+    conv = functools.partial(ops.conv, padding=(1, 1))
+    assert_same(conv, (random(6, 7, 7, 32), random(3, 3, 32, 32)))
+
+
+def test_adding_one_map_to_each_image():
+    def add(x, shared, policy):
+        return ops.add_to_each(x, shared) if policy.tuned else x + shared
+
+    assert_same(add, (random(3, 4, 4, 2), random(4, 4, 2)))
+
+
+def test_silu():
+    x = np.concatenate([np.linspace(-40, 40, 8001), [-1e30, 1e30]]).astype(np.float32)
+    assert_same(ops.silu, (x[:-2],), tolerance=2e-6)
+    np.testing.assert_allclose(ops.silu(x), jax.nn.silu(x), rtol=1e-6, atol=4e-6)
+    assert np.isnan(ops.silu(np.float32("nan")))
+
+
 def test_large_dense_layer():
     assert_same(ops.dense, (random(3, 2048), random(2048, 2048)))
 
@@ -74,7 +96,7 @@ def test_chain_of_blocks():
         def block(x):
             return jnp.tanh(ops.conv(x, kernel, stride=2, padding=(1, 1), policy=policy))
 
-        return ops.chain([block] * 3, x, policy)
+        return ops.chain([block] * 3, x, 256, policy)
 
     assert_same(network, (random(3, 40, 40, 4), random(3, 3, 4, 4) / 6))
 
