@@ -3,17 +3,20 @@
 import contextlib
 import functools
 import logging
+import threading
 import time
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from rich.console import Console
+    from rich.progress import Progress
 
 log = logging.getLogger("jaxcovid")
 
 # A log file gets a line this often, where a terminal gets a bar.
 SECONDS_PER_LINE = 15
+_SHOWING = threading.Lock()
 
 
 class _Stderr(logging.Handler):
@@ -35,21 +38,11 @@ def printable(text: str) -> str:
 @contextlib.contextmanager
 def bar(title: str, images: int) -> Iterator[Callable[..., None]]:
     """Yields `advance(images, note="")`, and shows images/s and the time left."""
-    from rich import progress
-
-    console, start = _console(), time.monotonic()
-    shown = log.isEnabledFor(logging.INFO)
-    live = progress.Progress(
-        progress.TextColumn("{task.description}", markup=False),
-        progress.BarColumn(bar_width=20),
-        progress.TextColumn("{task.fields[status]}", markup=False),
-        console=console,
-        transient=True,
-        redirect_stdout=False,
-        refresh_per_second=4,
-        disable=not (shown and console.is_terminal),
-    )
-    task = live.add_task(printable(title), total=images, status="starting")
+    console, live, start = _console(), _bars(), time.monotonic()
+    with _SHOWING:
+        task = live.add_task(printable(title), total=images, status="starting")
+        if log.isEnabledFor(logging.INFO) and console.is_terminal:
+            live.start()
     done, last_line, last_note = 0, start, ""
 
     def advance(count: int, note: str = "") -> None:
@@ -63,12 +56,33 @@ def bar(title: str, images: int) -> Iterator[Callable[..., None]]:
             last_line = now
             log.info("%s: %.0f%%, %s", title, 100 * done / images, status)
 
-    with contextlib.nullcontext() if live.disable else live:
+    try:
         yield advance
+    finally:
+        with _SHOWING:
+            live.remove_task(task)
+            if not live.tasks:
+                live.live.stop()
     elapsed = time.monotonic() - start
     if done > 1:
         summary = f"{done:,} images in {elapsed:.1f} s, {done / elapsed:,.0f} images/s  {last_note}"
         log.info("%s: %s", title, summary.strip())
+
+
+@functools.cache
+def _bars() -> "Progress":
+    """One display for the bars of all threads."""
+    from rich import progress
+
+    return progress.Progress(
+        progress.TextColumn("{task.description}", markup=False),
+        progress.BarColumn(bar_width=20),
+        progress.TextColumn("{task.fields[status]}", markup=False),
+        console=_console(),
+        transient=True,
+        redirect_stdout=False,
+        refresh_per_second=4,
+    )
 
 
 @functools.cache

@@ -1,7 +1,9 @@
 """Work spread over threads."""
 
 import collections
+import contextlib
 import os
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
@@ -13,6 +15,17 @@ Result = TypeVar("Result")
 def core_count() -> int:
     """The cores that this process may use."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@contextlib.contextmanager
+def meanwhile(work: Callable[[threading.Event], Result]) -> Iterator["Future[Result]"]:
+    """Run `work(unwanted)` on a thread during the block. Leaving sets that event, and waits."""
+    unwanted = threading.Event()
+    with ThreadPoolExecutor(1) as pool:
+        try:
+            yield pool.submit(work, unwanted)
+        finally:
+            unwanted.set()
 
 
 def ahead(

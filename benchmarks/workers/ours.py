@@ -13,8 +13,8 @@ import numpy as np
 
 from benchmarks.workers.protocol import CONVLSTM, timed
 from jaxcovid import backbones, heads, ops, settings, threads
-from jaxcovid.models.networks import Single
-from jaxcovid.pipeline.starting_weights import BACKBONE, initialise, nest
+from jaxcovid.models.networks import BACKBONE, Single
+from jaxcovid.pipeline.starting_weights import initialise, nest
 from jaxcovid.training import parallel
 from jaxcovid.training.optimiser import Optimiser
 from jaxcovid.training.step import Shard, Trainer

@@ -1,6 +1,6 @@
 """Pretrained convolutional networks as Linen modules, which can be cut at any stage."""
 
-from jaxcovid.backbones.base import Backbone, Variables
+from jaxcovid.backbones.base import Backbone, Variables, prepare
 from jaxcovid.backbones.extraction import compile_inference, extractor
 from jaxcovid.backbones.layers import Layers
 from jaxcovid.backbones.registry import REGISTRY, lookup, register_backbone
@@ -16,6 +16,7 @@ __all__ = [
     "load",
     "locate_weights",
     "lookup",
+    "prepare",
     "register_backbone",
     "variables_of",
 ]

@@ -72,15 +72,6 @@ class Backbone(nn.Module):
         first = self._positions(stage)[0]
         return self.stages()[first - 1] if first else None
 
-    @nn.nowrap
-    def prepare(self, variables: Variables, shape: tuple[int, ...]) -> Variables:
-        """Variables for inference on grey `[batch, H, W]`, with all weight-only work done.
-
-        They serve any batch, and are fastest at this one.
-        """
-        images = jnp.zeros(shape, jnp.uint8)
-        return dict(self.apply(variables, images, mutable=PREPARED)[1])
-
     @nn.compact
     def __call__(self, x: jax.Array, batch: ops.Batch | None = None, *, grid: int = 0) -> jax.Array:
         """Feature maps `[batch, h, w, channels]`.
@@ -119,3 +110,12 @@ class Backbone(nn.Module):
         if x.ndim == 3:
             return layers.colour(x, *np.array([self.mean, self.std], np.float32))
         return x.astype(self.policy.activations)
+
+
+@partial(jax.jit, static_argnums=(0, 2))
+def prepare(module: Backbone, variables: Variables, shape: tuple[int, ...]) -> Variables:
+    """Variables for inference on grey `[batch, H, W]`, with all weight-only work done.
+
+    They serve any batch, and are fastest at this one.
+    """
+    return dict(module.apply(variables, jnp.zeros(shape, jnp.uint8), mutable=PREPARED)[1])

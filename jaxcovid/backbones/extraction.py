@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxcovid import ops, threads
-from jaxcovid.backbones.base import Backbone, Variables
+from jaxcovid.backbones.base import Backbone, Variables, prepare
 from jaxcovid.backbones.weights import load
 from jaxcovid.errors import InputError
 
@@ -44,7 +44,7 @@ def compile_inference(module: Backbone, variables: Variables) -> Callable[[Any],
     @functools.lru_cache(maxsize=2)
     def prepared(shape: tuple[int, ...]) -> Variables:
         with jax.core.eval_context():  # real arrays, even when first called under a transform
-            return jax.jit(module.prepare, static_argnums=1)(variables, shape)
+            return prepare(module, variables, shape)
 
     def extract(images: Any) -> jax.Array:
         if images.ndim != 3 or images.dtype != np.uint8 or min(images.shape[1:]) < module.min_size:

@@ -72,12 +72,16 @@ def locate_weights(name: str, weights: str | Path | None = None) -> Path:
         ) from error
 
 
-@functools.lru_cache(maxsize=32)
 def variable_shapes(module: Backbone) -> Variables:
     """The variables of a network that starts from images, as shapes."""
+    last = module.stages()[module.depth(module.until) - 1 if module.until else -1]
+    return _traced_shapes(module.clone(policy=ops.STOCK, until=last))
+
+
+@functools.lru_cache(maxsize=32)
+def _traced_shapes(module: Backbone) -> Variables:
     images = jax.ShapeDtypeStruct((1, module.min_size, module.min_size), np.uint8)
-    key = jax.eval_shape(jax.random.key, 0)
-    return dict(jax.eval_shape(module.clone(policy=ops.STOCK).init, key, images))
+    return dict(jax.eval_shape(module.init, jax.eval_shape(jax.random.key, 0), images))
 
 
 def variables_of(module: Backbone, variables: Variables) -> Variables:
@@ -101,10 +105,9 @@ def _random(shapes: Variables, seed: int) -> Variables:
 
 
 def _read(path: Path, module: Backbone, shapes: Variables) -> Variables:
-    whole = variable_shapes(module.clone(until=None)) if module.until else shapes
     expected = {
         name: tuple(leaf.shape[axis] for axis in (3, 2, 0, 1)) if leaf.ndim == 4 else leaf.shape
-        for leaves in whole.values()
+        for leaves in variable_shapes(module.clone(until=None)).values()
         for name, leaf in leaves.items()
     }
     try:

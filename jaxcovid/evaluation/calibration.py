@@ -28,6 +28,11 @@ def calibrate(fused: np.ndarray, power: float, winners: np.ndarray) -> np.ndarra
     return fusion.normalise(probabilities)
 
 
-def _log_probabilities(fused: np.ndarray, power: float) -> np.ndarray:
-    logits = power * np.log(fusion.normalise(fused) + FLOOR)
+def log_softmax(logits: np.ndarray) -> np.ndarray:
+    """In float64. SciPy's would add its import to every `predict`."""
+    logits = logits.astype(np.float64)
     return logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
+
+
+def _log_probabilities(fused: np.ndarray, power: float) -> np.ndarray:
+    return log_softmax(power * np.log(fusion.normalise(fused) + FLOOR))

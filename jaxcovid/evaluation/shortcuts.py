@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 from jaxcovid.data.dataset import Dataset
 from jaxcovid.evaluation.uncertainty import wilson_interval
@@ -35,9 +36,10 @@ def shortcut_baselines(dataset: Dataset, train: np.ndarray, test: np.ndarray) ->
             early_stopping=False,
             random_state=0,
         )
-        result[name] = float(
-            model.fit(features[train], labels[train]).score(features[test], labels[test])
-        )
+        # OpenMP's threads spin while they wait, which stalls them beside other work.
+        with threadpool_limits(1, "openmp"):
+            model.fit(features[train], labels[train])
+            result[name] = float(model.score(features[test], labels[test]))
     result["guess"] = float(np.bincount(labels[test]).max() / len(test))
     best = max(result["thumbnail"], result["border"])
     beats_guessing = wilson_interval(best, len(test))[0] > result["guess"]

@@ -30,7 +30,7 @@ class Trunk:
 
     def prepare(self, variables: Variables, size: int) -> Variables:
         shape = (ops.images_per_call(), size, size)
-        return self.backbone.prepare(variables, shape) if self.backbone else {}
+        return backbones.prepare(self.backbone, variables, shape) if self.backbone else {}
 
     def __call__(
         self,

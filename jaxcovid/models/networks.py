@@ -12,6 +12,8 @@ from jaxcovid.backbones import Backbone, Variables
 from jaxcovid.heads import Dense
 
 Arrays = tuple[jax.Array, ...]
+# How Flax names the variables of `Single.backbone` and of `Composite.parts`.
+BACKBONE, PART = "backbone", "parts_"
 
 
 class Output(NamedTuple):

@@ -1,7 +1,10 @@
 """The trunks' outputs for a data set: computed once for each image and view, then read from the cache."""
 
+import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+import itertools
+import threading
+from collections.abc import Generator, Sequence
 
 import jax
 import jaxlib
@@ -31,17 +34,23 @@ class TrunkOutputs:
         # With no frozen block the outputs are still images, which each step augments afresh.
         self.views = 1 + recipe.augment.views if trunk.backbone and recipe.augment.changes else 1
         self._is_identity = trunk.backbone is None and not trunk.enhancements
+        self._computing = threading.Lock()
 
-    def ensure(self, rows: np.ndarray, view: int = 0) -> None:
-        """Compute what the cache lacks of these rows."""
+    def ensure(
+        self, rows: np.ndarray, view: int = 0, unwanted: threading.Event | None = None
+    ) -> None:
+        """Compute what the cache lacks of these rows, or as much of it as precedes `unwanted`."""
         if self._is_identity:
             self.dataset.load(rows)
             return
         keys = dict(zip(self._keys(rows, np.full(len(rows), view)), rows, strict=True))
-        missing = np.array([row for key, row in keys.items() if key not in self._store], int)
-        if len(missing):
-            self.dataset.load(missing)
-            self._store.add(self._compute(missing, view))
+        stop = unwanted or threading.Event()
+        with self._computing:
+            missing = np.array([row for key, row in keys.items() if key not in self._store], int)
+            if len(missing) and not stop.is_set():
+                self.dataset.load(missing)
+                with contextlib.closing(self._compute(missing, view)) as outputs:
+                    self._store.add(itertools.takewhile(lambda _: not stop.is_set(), outputs))
 
     def take(self, rows: np.ndarray, views: np.ndarray) -> np.ndarray:
         if self._is_identity:
@@ -56,13 +65,14 @@ class TrunkOutputs:
             for key, view in zip(self.dataset.keys(rows), views, strict=True)
         ]
 
-    def _compute(self, rows: np.ndarray, view: int) -> Iterator[tuple[bytes, tuple[np.ndarray]]]:
+    def _compute(
+        self, rows: np.ndarray, view: int
+    ) -> Generator[tuple[bytes, tuple[np.ndarray]], None, None]:
         def take(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
             # A view's randomness comes from its key, so it is the same wherever it is computed.
             keys = b"".join(self._keys(rows, np.full(len(rows), view)))
-            return self.dataset.pixels(rows), np.frombuffer(keys, np.uint32).reshape(len(rows), -1)[
-                :, 0
-            ]
+            seeds = np.frombuffer(keys, np.uint32).reshape(len(rows), -1)[:, 0]
+            return self.dataset.pixels(rows), seeds
 
         def outputs(variables: Variables, inputs: tuple[jax.Array, jax.Array]) -> jax.Array:
             keys = jax.vmap(jax.random.key)(inputs[1]) if view else None
@@ -70,8 +80,7 @@ class TrunkOutputs:
 
         title = f"Features of {self.name}" + (f", view {view}" if view else "")
         with progress.bar(title, len(rows)) as advance:
-            prepare = jax.jit(self.trunk.prepare, static_argnums=1)
-            prepared = prepare(self.variables, self.recipe.data.size)
+            prepared = self.trunk.prepare(self.variables, self.recipe.data.size)
             for done, values in parallel.Inference(outputs).batches(prepared, take, rows):
                 advance(len(done))
                 keys = self._keys(done, np.full(len(done), view))

@@ -16,10 +16,12 @@ Scores = Mapping[str, np.ndarray]
 
 @dataclass(frozen=True)
 class Fuser:
-    """Attributes:
-    members: The members that are fused, in the order of the rules' parameters.
-    parameters: Each rule's, as lists. The first rule is the model's own.
-    power: The calibration of that rule's scores.
+    """Turns the members' scores into each rule's decisions, and into the model's probabilities.
+
+    Attributes:
+        members: The members that are fused, in the order of the rules' parameters.
+        parameters: Each rule's, as lists. The first rule is the model's own.
+        power: The calibration of that rule's scores.
     """
 
     members: list[str]
@@ -29,45 +31,39 @@ class Fuser:
     @classmethod
     def fit(cls, recipe: settings.Recipe, scores: Scores, labels: np.ndarray) -> "Fuser":
         members = list(recipe.fused_members)
-        stacked = np.stack([scores[name] for name in members])
-        parameters = {}
+        stacked, parameters = _stack(scores, members), {}
         for name in recipe.rules:
             try:
                 fitted = fusion.RULES[name].fitted(stacked, labels)
             except fusion.TooLargeError as error:
                 raise InputError(f"The rule {name} cannot be fitted: {error}.") from error
             parameters[name] = {key: value.tolist() for key, value in fitted.items()}
-        fused = cls(members, parameters, 1.0)._fused(recipe.fusion.rule, stacked)
+        fused = _fuse(recipe.fusion.rule, parameters, stacked)
         return cls(members, parameters, calibration.fit_power(fused, labels))
 
     def probabilities(self, scores: Scores) -> np.ndarray:
         """The model's own rule, calibrated. The largest of a row is the class that it picks."""
-        stacked = self._stack(scores)
-        fused = self._fused(next(iter(self.parameters)), stacked)
+        stacked = _stack(scores, self.members)
+        fused = _fuse(next(iter(self.parameters)), self.parameters, stacked)
         return calibration.calibrate(fused, self.power, fusion.decide(fused, stacked))
 
     def outcome(
         self, scores: Scores, classes: list[str], labels: np.ndarray, groups: np.ndarray
     ) -> Outcome:
-        stacked = self._stack(scores)
+        stacked, probabilities = _stack(scores, self.members), self.probabilities(scores)
         members = {name: fusion.decide(own) for name, own in scores.items()}
-        rules = {
-            name: fusion.decide(self._fused(name, stacked), stacked) for name in self.parameters
+        first, *others = self.parameters
+        rules = {first: probabilities.argmax(1)} | {
+            name: fusion.decide(_fuse(name, self.parameters, stacked), stacked) for name in others
         }
         sole = self.members[0] if len(self.members) == 1 else ""
-        return Outcome(classes, labels, groups, members, rules, self.probabilities(scores), sole)
+        return Outcome(classes, labels, groups, members, rules, probabilities, sole)
 
     def describe(self) -> dict[str, dict[str, Any]]:
         return {
             name: describe_rule(name, parameters, self.members)
             for name, parameters in self.parameters.items()
         }
-
-    def _stack(self, scores: Scores) -> np.ndarray:
-        return np.stack([scores[name] for name in self.members])
-
-    def _fused(self, name: str, stacked: np.ndarray) -> np.ndarray:
-        return fusion.RULES[name](stacked, _arrays(self.parameters[name]))
 
 
 def require_rules(names: Iterable[str]) -> None:
@@ -95,6 +91,14 @@ def describe_rule(name: str, parameters: Mapping[str, Any], members: list[str]) 
         densities = dict(zip(members, measure.densities.tolist(), strict=True))
         return result | {"lambda": float(measure.lam), "densities": densities}
     return result
+
+
+def _stack(scores: Scores, members: list[str]) -> np.ndarray:
+    return np.stack([scores[name] for name in members])
+
+
+def _fuse(rule: str, parameters: Mapping[str, Any], stacked: np.ndarray) -> np.ndarray:
+    return fusion.RULES[rule](stacked, _arrays(parameters[rule]))
 
 
 def _arrays(parameters: Mapping[str, Any]) -> dict[str, np.ndarray]:

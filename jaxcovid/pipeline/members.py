@@ -1,6 +1,8 @@
 """Training and scoring the members of an ensemble on one split of a data set."""
 
+import contextlib
 import functools
+import threading
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,13 +11,14 @@ import jax
 import numpy as np
 from flax.traverse_util import flatten_dict
 
-from jaxcovid import backbones, ops, progress, settings, storage
+from jaxcovid import backbones, ops, progress, settings, storage, threads
 from jaxcovid.backbones import Variables
 from jaxcovid.data.dataset import Dataset
 from jaxcovid.data.manifest import SPLITS, TEST, TRAIN, VALIDATION
 from jaxcovid.errors import TrainingError
+from jaxcovid.evaluation.calibration import log_softmax
 from jaxcovid.models.ensemble import Ensemble, is_pretrained
-from jaxcovid.models.networks import Network
+from jaxcovid.models.networks import BACKBONE, Network
 from jaxcovid.models.selected import FITTED, Selected
 from jaxcovid.pipeline import starting_weights
 from jaxcovid.pipeline.features import TrunkOutputs, take_all
@@ -29,6 +32,7 @@ from jaxcovid.training.step import Trainer
 # Steps in one call to the devices. Slow steps come back sooner, for progress and checkpoints.
 FROZEN_STEPS, TUNED_STEPS = 48, 8
 FROZEN_ROWS_PER_CALL = 128
+FINISHED = "trained.safetensors"
 
 
 @dataclass(frozen=True)
@@ -61,6 +65,24 @@ class Workshop:
         }
         self.order = mixed_order(dataset.examples)
 
+    def computing_ahead(self, folders: loop.Folders) -> contextlib.AbstractContextManager[Any]:
+        """Fill the feature caches during a block, on the cores that compiling and heads leave idle.
+
+        A failure there shows when a member asks for the same features.
+        """
+        unfinished = [
+            member
+            for name, member in self.ensemble.members.items()
+            if not (folders.checkpoints / name / FINISHED).exists()
+        ]
+
+        def compute(unwanted: threading.Event) -> None:
+            for trunk in dict.fromkeys(trunk for member in unfinished for trunk in member.trunks):
+                self.outputs[trunk].ensure(np.arange(len(self.dataset)), unwanted=unwanted)
+
+        # Several devices must be given their programs in one order.
+        return threads.meanwhile(compute) if jax.device_count() == 1 else contextlib.nullcontext()
+
     def train(self, assigned: np.ndarray, folders: loop.Folders) -> dict[str, Trained]:
         """Train each member that is not finished, and score them all."""
         rows = {split: self.order[assigned[self.order] == split] for split in SPLITS}
@@ -80,7 +102,7 @@ class _Job:
     folders: loop.Folders
 
     def run(self) -> Trained:
-        finished = self.folders.checkpoints / "trained.safetensors"
+        finished = self.folders.checkpoints / FINISHED
         held_out = [hosts.share(self.rows[split]) for split in (VALIDATION, TEST)]
         if hosts.on_leader(finished.exists):
             progress.log.info("%s is already trained.", self.name)
@@ -97,7 +119,7 @@ class _Job:
                 raise TrainingError(
                     f"{self.name} gives NaN or infinite scores on the {split} split."
                 )
-            scores[split] = np.exp(_log_softmax(logits)).astype(np.float32)
+            scores[split] = np.exp(log_softmax(logits)).astype(np.float32)
         return Trained(variables, epochs, scores)
 
     def _descend(self, held_out: list[np.ndarray]) -> tuple[Variables, list[Epoch]]:
@@ -158,7 +180,7 @@ class _Job:
         rows = self.rows[VALIDATION]
         logits, labels = self._logits(variables, rows), self.shop.dataset.labels[rows]
         weights = self._class_weights(rows, logits.shape[1])[labels]
-        losses = -_log_softmax(logits)[np.arange(len(rows)), labels]
+        losses = -log_softmax(logits)[np.arange(len(rows)), labels]
         return float((losses * weights).mean()), float((logits.argmax(1) == labels).mean())
 
     def _class_weights(self, rows: np.ndarray, classes: int) -> np.ndarray:
@@ -171,7 +193,7 @@ class _Job:
         inputs = self.shop.recipe.members[self.name].inputs
         if inputs:
             return starting_weights.parts_of([self.earlier[part].variables for part in inputs])
-        return starting_weights.nest({starting_weights.BACKBONE: self.shop.weights[self.name]})
+        return starting_weights.nest({BACKBONE: self.shop.weights[self.name]})
 
     def _ensure(self, parts: list[np.ndarray]) -> None:
         # One row that every host holds, for a host whose share of a small split is empty.
@@ -218,8 +240,3 @@ class _Job:
     @property
     def _epochs_file(self) -> Path:
         return self.folders.checkpoints / "epochs.json"
-
-
-def _log_softmax(logits: np.ndarray) -> np.ndarray:
-    logits = logits.astype(np.float64)
-    return logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)

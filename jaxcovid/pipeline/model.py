@@ -144,7 +144,7 @@ class Model:
 
     @functools.cached_property
     def _prepared(self) -> Variables:
-        trunks = jax.jit(self.ensemble.prepare)(self.variables["trunks"])
+        trunks = self.ensemble.prepare(self.variables["trunks"])
         return parallel.replicate({**self.variables, "trunks": trunks})
 
     @functools.cached_property

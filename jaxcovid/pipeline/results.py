@@ -7,13 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from jaxcovid import storage
+from jaxcovid import storage, threads
 from jaxcovid.data import manifest, tables
 from jaxcovid.data.dataset import Dataset
 from jaxcovid.evaluation import summary
 from jaxcovid.pipeline.model import Model
 from jaxcovid.pipeline.model_files import NOTICE
 from jaxcovid.pipeline.recipes import to_toml
+from jaxcovid.report.pictures import Case
 
 WORST_ERRORS = 8
 EXPLAINED = 8
@@ -54,9 +55,7 @@ class Scored:
         return result
 
     def write(self, folder: Path, metrics: Metrics) -> None:
-        from jaxcovid.report import page
-
-        outcome, paths = self.outcome, self.dataset.column("path")[self.rows]
+        outcome = self.outcome
         assert outcome.probabilities is not None
         write_scores(
             folder / "predictions.csv", self.dataset, self.rows, outcome.probabilities, True
@@ -65,17 +64,25 @@ class Scored:
             folder / "left_out.csv", [*self.dataset.unreadable, *self.dataset.left_out]
         )
         storage.write_json(folder / "metrics.json", metrics)
+        # Grad-CAM compiles while the charts are drawn.
+        with threads.meanwhile(lambda _: self._cases()) as cases:
+            from jaxcovid.report import figures, page
+
+            charts = list(figures.charts(metrics, outcome))
+            page.write_report(folder, metrics, charts, cases.result(), to_toml(self.model.recipe))
+
+    def _cases(self) -> list[Case]:
+        outcome, paths = self.outcome, self.dataset.column("path")[self.rows]
+        assert outcome.probabilities is not None
         confidence, wrong = outcome.probabilities.max(1), outcome.predicted != outcome.labels
-        errors = [row for row in np.argsort(-confidence, kind="stable") if wrong[row]][
-            :WORST_ERRORS
-        ]
-        shown = np.array([*_typical(outcome), *errors], int)
+        errors = [row for row in np.argsort(-confidence, kind="stable") if wrong[row]]
+        shown = np.array([*_typical(outcome), *errors[:WORST_ERRORS]], int)
         self.dataset.load(self.rows[shown])
         maps = self.model.maps(
             lambda i: self.dataset.pixels(self.rows[shown[i]]), outcome.predicted[shown]
         )
-        cases = [
-            page.Case(
+        return [
+            Case(
                 Path(paths[row]).name,
                 outcome.classes[outcome.labels[row]],
                 outcome.classes[outcome.predicted[row]],
@@ -85,7 +92,6 @@ class Scored:
             )
             for row, (_, pixels, own) in zip(shown, maps, strict=True)
         ]
-        page.write_report(folder, metrics, outcome, cases, to_toml(self.model.recipe))
 
 
 def write_member_scores(

@@ -10,9 +10,7 @@ from jaxcovid import backbones, settings
 from jaxcovid.backbones import Variables
 from jaxcovid.errors import InputError
 from jaxcovid.models.ensemble import is_pretrained
-from jaxcovid.models.networks import Network
-
-BACKBONE, PART = "backbone", "parts_"
+from jaxcovid.models.networks import PART, Network
 
 
 def load_backbones(recipe: settings.Recipe) -> dict[str, Variables]:
@@ -61,7 +59,10 @@ def initialise(
 
     # By name, so that adding a member changes no other.
     key = jax.random.fold_in(jax.random.key(seed), zlib.crc32(name.encode()))
-    return jax.jit(fresh)(key, inputs, given)
+    # It runs once, so compiling it well costs more than it saves.
+    return jax.jit(fresh, compiler_options={"xla_backend_optimization_level": 1})(
+        key, inputs, given
+    )
 
 
 def _overlay(tree: Variables, given: Variables) -> Variables:

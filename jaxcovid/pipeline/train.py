@@ -66,8 +66,11 @@ def train(
         hosts.on_leader(begin)
         shop = Workshop(spec, build_ensemble(spec, len(dataset.classes)), weights, dataset)
         folders = Folders(folder / "checkpoints", folder / "logs")
-        fitted = protocols.fit_split(shop, assigned, folders)
-        more = protocols.run_protocol(shop, folders)
+        train_rows, test_rows = (np.flatnonzero(assigned == split) for split in (TRAIN, TEST))
+        with shop.computing_ahead(folders):
+            shortcuts = hosts.on_leader(lambda: shortcut_baselines(dataset, train_rows, test_rows))
+            fitted = protocols.fit_split(shop, assigned, folders)
+        more = {"shortcuts": shortcuts, **protocols.run_protocol(shop, folders)}
         return results.Metrics(
             hosts.on_leader(lambda: _finish(folder, shop, assigned, fitted, more))
         )
@@ -93,10 +96,8 @@ def _finish(
     fitted: protocols.Fitted,
     more: dict[str, object],
 ) -> results.Metrics:
-    dataset, rows = (
-        shop.dataset,
-        {split: np.flatnonzero(assigned == split) for split in manifest.SPLITS},
-    )
+    dataset = shop.dataset
+    rows = {split: np.flatnonzero(assigned == split) for split in (VALIDATION, TEST)}
     variables = {
         "trunks": shop.trunk_variables,
         "members": {name: member.variables for name, member in fitted.members.items()},
@@ -106,7 +107,6 @@ def _finish(
     scored = results.Scored(model, dataset, rows[TEST], fitted.outcome)
     metrics = scored.metrics()
     metrics |= {
-        "shortcuts": shortcut_baselines(dataset, rows[TRAIN], rows[TEST]),
         "data": loading.census(dataset, assigned),
         "pretrained": shop.recipe.train.pretrained,
         "training": {name: member.epochs for name, member in fitted.members.items()},

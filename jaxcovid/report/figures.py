@@ -1,6 +1,7 @@
 """The report's charts."""
 
 import io
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -65,7 +66,9 @@ def charts(metrics: Json, outcome: Outcome) -> Iterator[Chart]:
 
 def _chart(name: str, title: str, draw: Callable[..., None], *arguments: Any) -> Chart:
     files = {"svg": io.BytesIO(), "pdf": io.BytesIO()}
-    with matplotlib.rc_context(STYLE):
+    with matplotlib.rc_context(STYLE), warnings.catch_warnings():
+        # The page draws text with the browser's fonts, which have the glyphs that matplotlib lacks.
+        warnings.filterwarnings("ignore", "Glyph .* missing from font")
         figure = Figure((WIDTH, HEIGHT), layout="constrained")
         draw(figure.add_subplot(), *arguments)
         for kind, file in files.items():

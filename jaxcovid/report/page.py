@@ -2,33 +2,24 @@
 
 import base64
 import io
-import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import jinja2
 import numpy as np
 from PIL import Image
 
 from jaxcovid import __version__, storage
-from jaxcovid.evaluation.summary import Outcome
 from jaxcovid.report import figures, pictures, sheets
 
 
-class Case(NamedTuple):
-    """An image to show, with its Grad-CAM maps. The ensemble's comes first."""
-
-    name: str
-    label: str
-    called: str
-    confidence: float
-    pixels: np.ndarray
-    maps: Mapping[str, np.ndarray]
-
-
 def write_report(
-    folder: Path, metrics: Mapping[str, Any], outcome: Outcome, cases: Sequence[Case], recipe: str
+    folder: Path,
+    metrics: Mapping[str, Any],
+    charts: Sequence[figures.Chart],
+    cases: Sequence[pictures.Case],
+    recipe: str,
 ) -> None:
     tables = [
         sheets.by_source(metrics.get("by_source", {})),
@@ -41,10 +32,6 @@ def write_report(
         *(sheets.counts(metrics["data"]) if "data" in metrics else ()),
     ]
     tables = [sheet for sheet in tables if sheet.rows]
-    with warnings.catch_warnings():
-        # The page draws text with the browser's fonts, which have the glyphs that matplotlib lacks.
-        warnings.filterwarnings("ignore", "Glyph .* missing from font")
-        charts = list(figures.charts(metrics, outcome))
     with storage.replacing(folder / "tables") as draft:
         for sheet in tables:
             sheet.write(draft)

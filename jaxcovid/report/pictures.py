@@ -1,6 +1,7 @@
 """Radiographs as pictures: Grad-CAM overlays and contact sheets."""
 
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
 from PIL import Image, ImageDraw
@@ -10,6 +11,17 @@ TILE, CAPTION, GAP = 224, 22, 4
 # From faint to strong: red, orange, yellow.
 HEAT = np.array([[200, 30, 60], [245, 120, 20], [255, 235, 90]])
 OPACITY = 0.6
+
+
+class Case(NamedTuple):
+    """An image to show, with its Grad-CAM maps. The ensemble's comes first."""
+
+    name: str
+    label: str
+    called: str
+    confidence: float
+    pixels: np.ndarray
+    maps: Mapping[str, np.ndarray]
 
 
 def overlay(pixels: np.ndarray, heat: np.ndarray) -> Image.Image:

@@ -1,5 +1,6 @@
 """One member's training state on disk, written by Orbax in the background."""
 
+import time
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +17,14 @@ class Checkpoints:
     Orbax writes under a temporary name and renames, so a folder named by a number is complete.
     """
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder.absolute()
+    def __init__(self, folder: Path, seconds_apart: float) -> None:
+        self.folder, self.seconds_apart = folder.absolute(), seconds_apart
         self._writing: Any = None
+        self._last_saved = time.monotonic()
+
+    def is_due(self) -> bool:
+        """By the leader's clock, so that all hosts agree."""
+        return hosts.gather_json(time.monotonic() - self._last_saved)[0] >= self.seconds_apart
 
     def latest(self) -> int | None:
         return max((int(p.name) for p in self.folder.glob("*") if p.name.isdigit()), default=None)
@@ -31,6 +37,7 @@ class Checkpoints:
         # Copies, since the next step is given these buffers to overwrite.
         leaves = [np.array(leaf) for leaf in jax.tree.leaves(arrays)]
         self._writing = ocp.save_async(self.folder / str(step), leaves, custom_metadata=notes)
+        self._last_saved = time.monotonic()
 
     def restore(self, step: int, like: Any) -> tuple[Any, dict[str, Any]]:
         from orbax.checkpoint import v1 as ocp

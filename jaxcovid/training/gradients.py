@@ -12,7 +12,7 @@ from jaxcovid import ops
 from jaxcovid.backbones import Variables
 from jaxcovid.backbones.layers import PREPARED
 from jaxcovid.heads.layers import DENSE_KERNEL, FACTORS, PROBES
-from jaxcovid.models.networks import Arrays, Network
+from jaxcovid.models.networks import BACKBONE, Arrays, Network
 from jaxcovid.training.optimiser import Factors, Params
 
 # From this size on, a dense kernel's gradient is kept, and exchanged, as its two factors.
@@ -87,9 +87,10 @@ def local_gradients(
         return {PREPARED: changed.get(PREPARED, {})}
 
     mixes: list[bool] = []
-    size = ops.micro_batch(len(rows.mask), sum(value.size for value in plain.values()))
+    tunes = any(BACKBONE in name.split("/") for name in params)
+    size = tunes and ops.micro_batch(len(rows.mask), sum(value.size for value in plain.values()))
     prepared, unprepare = jax.vjp(prepare, plain) if size else ({}, None)
-    if unprepare is None or any(mixes) or not jax.tree.leaves(prepared):
+    if not size or unprepare is None or any(mixes) or not jax.tree.leaves(prepared):
         (gradients, _), (factors, losses, logits), new_stats = backward({}, rows)
         return Gradients(gradients, factors, losses, logits, new_stats)
 

@@ -42,7 +42,7 @@ def fit(
         validate: Gives the validation loss and accuracy of some variables.
     """
     spec, per_epoch = trainer.optimiser.spec, feeder.lanes.steps
-    checkpoints, history, best = Checkpoints(folders.checkpoints), History(), variables
+    checkpoints, history = Checkpoints(folders.checkpoints, spec.checkpoint_seconds), History()
     state = parallel.replicate(jax.jit(trainer.start)(variables))
     best = _on_host(state.variables)
     del variables
@@ -51,7 +51,7 @@ def fit(
         state, history = parallel.replicate(state), History(**notes)
         progress.log.info("%s: resuming in epoch %d.", name, len(history.epochs) + 1)
     run_steps = parallel.map_training(trainer.steps)
-    step, last_saved = int(state.step), time.monotonic()
+    step = int(state.step)
     images = int((feeder.lanes.rows >= 0).sum()) * (spec.epochs - len(history.epochs))
 
     with contextlib.ExitStack() as stack:
@@ -70,12 +70,8 @@ def fit(
         ):
             epoch = len(history.epochs)
             for count, shard in feeder.epoch(epoch, step - epoch * per_epoch):
-                if (
-                    hosts.gather_json(time.monotonic() - last_saved)[0] >= spec.checkpoint_seconds
-                    and step != saved
-                ):
+                if checkpoints.is_due() and step != saved:
                     checkpoints.save(step, (state, best), dataclasses.asdict(history))
-                    last_saved = time.monotonic()
                 started = time.monotonic()
                 state, totals = run_steps(state, count, shard)
                 loss, right, seen = jax.device_get(totals)
