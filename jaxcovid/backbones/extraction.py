@@ -40,6 +40,7 @@ def compile_inference(module: Backbone, variables: Variables) -> Callable[[Any],
     """`extractor` for any backbone and variables."""
     ops.keep_compiled_programs()
     forward = jax.jit(lambda prepared, x: module.apply(prepared, x).astype(jnp.float32))  # type: ignore[union-attr]
+    tuned = ops.with_full_vectors(forward)
 
     @functools.lru_cache(maxsize=2)
     def prepared(shape: tuple[int, ...]) -> Variables:
@@ -55,8 +56,11 @@ def compile_inference(module: Backbone, variables: Variables) -> Callable[[Any],
         streams, most = ops.streams(), ops.images_per_call()
         # One form for a few images, and one for many.
         weights = prepared((most if len(images) >= streams * most else 1, *images.shape[1:]))
-        if isinstance(images, jax.core.Tracer) or not module.policy.cpu_paths or len(images) < 2:
+        if isinstance(images, jax.core.Tracer) or not module.policy.cpu_paths:
             return forward(weights, images)
+        if len(images) < 2:
+            with jax.core.eval_context():
+                return tuned(weights, images)
         images = np.asarray(images)
         rounds = -(-len(images) // (streams * most))
         step = -(-len(images) // (streams * rounds))
@@ -64,7 +68,7 @@ def compile_inference(module: Backbone, variables: Variables) -> Callable[[Any],
         def run(start: int) -> np.ndarray:
             # The last part overlaps the one before, so that every part has one shape.
             first = min(start, len(images) - step)
-            return np.asarray(forward(weights, images[first : first + step]))[start - first :]
+            return np.asarray(tuned(weights, images[first : first + step]))[start - first :]
 
         parts = threads.ahead(run, range(0, len(images), step), streams)
         return jnp.asarray(np.concatenate(list(parts)))

@@ -93,7 +93,8 @@ class Layers:
                 offset = self._param(f"{name}.bias", shape[-1:])
             elif norm is not None and not learns:
                 scale, offset = self._affine(norm, *self._stored(norm, shape[-1:]))
-                kernel = kernel * scale
+                # As a matrix: XLA sums the gradient over axes of size 1 many times slower.
+                kernel = (kernel.reshape(-1, len(scale)) * scale).reshape(shape)
             if grey and grey.shift.any():
                 # The padding holds no shift, so its share of the output is a map, not a bias.
                 shifted = convolve(jnp.broadcast_to(grey.shift, (1, *x.shape[1:])), kernel)[0]

@@ -5,6 +5,7 @@ from functools import partial
 import flax.linen as nn
 import jax
 
+from jaxcovid import ops
 from jaxcovid.backbones.base import Backbone, Blocks
 from jaxcovid.backbones.layers import Layers
 
@@ -36,4 +37,4 @@ def _bottleneck(net: Layers, x: jax.Array, name: str, width: int, stride: int) -
     if x.shape != y.shape:
         shortcut = f"{name}.downsample"
         x = net.conv(x, f"{shortcut}.0", 4 * width, stride=stride, norm=f"{shortcut}.1")
-    return nn.relu(x + y)
+    return ops.store(nn.relu(x + y), net.policy)

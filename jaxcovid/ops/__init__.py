@@ -1,8 +1,8 @@
 """Convolution, pooling and normalisation: the only code that knows the hardware."""
 
 from jaxcovid.ops.activations import silu
-from jaxcovid.ops.compilation import keep_compiled_programs
-from jaxcovid.ops.convolution import add_to_each, conv, matmul, prepare_kernel
+from jaxcovid.ops.compilation import keep_compiled_programs, with_full_vectors
+from jaxcovid.ops.convolution import add_to_each, conv, matmul, prepare_kernel, store
 from jaxcovid.ops.dense import dense
 from jaxcovid.ops.hardware import FLOAT32, STOCK, Policy, Precision, choose_policy
 from jaxcovid.ops.normalisation import Batch
@@ -29,5 +29,7 @@ __all__ = [
     "pool_to_grid",
     "prepare_kernel",
     "silu",
+    "store",
     "streams",
+    "with_full_vectors",
 ]

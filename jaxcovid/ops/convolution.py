@@ -7,26 +7,27 @@ from jaxcovid.fusion.compiler import fold
 from jaxcovid.ops.depthwise import depthwise
 from jaxcovid.ops.direct import direct, stock
 from jaxcovid.ops.hardware import FLOAT32, Policy
+from jaxcovid.ops.products import product
 from jaxcovid.ops.windows import Pair, pad, taps
 from jaxcovid.ops.winograd import is_transformed, transform_kernel, winograd
 
 # Below these, Winograd's transforms cost more than the products that they save.
-WINOGRAD_MIN_CHANNELS = {2: 128, 4: 32}
+WINOGRAD_MIN_CHANNELS = 32
 WINOGRAD_MIN_SIDE = 10
 # Smaller maps repay the reading of its larger kernels only in a batch.
 WINOGRAD_MIN_BATCHED_SIDE, WINOGRAD_MIN_BATCH = 7, 6
-# By tile. Larger tiles and kernels magnify rounding, so bfloat16 gets the smallest only.
-WINOGRAD_WINDOWS = {2: [(3, 3)], 4: [(3, 3), (5, 5), (1, 7), (7, 1)]}
+WINOGRAD_WINDOWS = ((3, 3), (5, 5), (1, 7), (7, 1))
+# Thinner layers and larger maps are bound by memory, and are as fast in float32.
+BFLOAT16_MIN_CHANNELS, BFLOAT16_MAX_SIDE = 80, 64
 
 
 def matmul(x: jax.Array, weights: jax.Array, policy: Policy = FLOAT32) -> jax.Array:
     """`x[..., inputs] @ weights[inputs, outputs]`."""
-    flat = jnp.matmul(
-        x.reshape(-1, x.shape[-1]).astype(policy.operands),
-        weights.astype(policy.operands),
-        precision=policy.precision,
-        preferred_element_type=policy.activations,
-    )
+    flat, weights = x.reshape(-1, x.shape[-1]), weights.astype(policy.operands)
+    if policy.cpu_paths:
+        flat = product(flat.astype(policy.activations), weights)
+    else:
+        flat = jnp.matmul(flat.astype(policy.operands), weights, precision=policy.precision)
     return flat.reshape(*x.shape[:-1], -1)
 
 
@@ -45,7 +46,7 @@ def conv(
     """
     kernel = prepare_kernel(kernel, x.shape, stride=stride, policy=policy)
     if is_transformed(kernel):
-        return winograd(x, kernel, padding)
+        return winograd(x.astype(policy.activations), kernel, padding)
     if not policy.cpu_paths:
         return stock(x, kernel, stride, padding, policy.precision)
     x = x.astype(policy.activations)
@@ -53,8 +54,15 @@ def conv(
         x = pad(x, padding) if stride == 1 else taps(pad(x, padding), (1, 1), stride)[0]
         return matmul(x, kernel[0, 0], policy)
     if min(kernel.shape[:2]) < stride:  # some inputs meet no tap, which the backward passes assume
-        return stock(x, kernel, stride, padding)
+        return stock(x, kernel.astype(x.dtype), stride, padding)
     return (depthwise if kernel.shape[2] < x.shape[-1] else direct)(x, kernel, stride, padding)
+
+
+def store(x: jax.Array, policy: Policy = FLOAT32) -> jax.Array:
+    """Keep `x` in memory in the operands' type. XLA would add a chain of residuals up at each use."""
+    if not (policy.cpu_paths and policy.bfloat16):
+        return x
+    return jax.lax.optimization_barrier(x.astype(jnp.bfloat16)).astype(x.dtype)
 
 
 @jax.custom_vjp
@@ -70,17 +78,21 @@ def prepare_kernel(
     kernel: jax.Array, shape: tuple[int, ...], *, stride: int = 1, policy: Policy = FLOAT32
 ) -> jax.Array:
     """The part of `conv` that needs only the input's shape: do it once for fixed weights."""
-    if is_transformed(kernel):
+    if is_transformed(kernel) or kernel.dtype == jnp.bfloat16 == policy.operands:
         return kernel
     if not policy.cpu_paths or kernel.shape[:2] == (1, 1):
         return kernel.astype(policy.operands)
-    tile = 2 if policy.bfloat16 else 4
+    channels = min(kernel.shape[2:])
+    rounds = policy.bfloat16 and channels >= BFLOAT16_MIN_CHANNELS
     side = WINOGRAD_MIN_BATCHED_SIDE if shape[0] >= WINOGRAD_MIN_BATCH else WINOGRAD_MIN_SIDE
     if (
-        stride == 1
-        and kernel.shape[:2] in WINOGRAD_WINDOWS[tile]
-        and min(kernel.shape[2:]) >= WINOGRAD_MIN_CHANNELS[tile]
-        and min(shape[1:3]) >= side
+        stride > 1
+        or kernel.shape[:2] not in WINOGRAD_WINDOWS
+        or channels < WINOGRAD_MIN_CHANNELS
+        or min(shape[1:3]) < side
     ):
-        return transform_kernel(kernel, tile).astype(policy.operands)
-    return kernel
+        return kernel.astype(jnp.bfloat16) if rounds else kernel
+    # Larger tiles and kernels magnify rounding, so bfloat16 gets the smallest only.
+    if rounds and kernel.shape[:2] == (3, 3) and min(shape[1:3]) <= BFLOAT16_MAX_SIDE:
+        return transform_kernel(kernel, 2).astype(jnp.bfloat16)
+    return transform_kernel(kernel, 4)

@@ -1,10 +1,11 @@
-"""XLA's own convolution, and a backward pass for CPUs made of its fast forward operations."""
+"""Convolution with one product for each tap, and a CPU's backward pass made of forward operations."""
 
 import functools
 
 import jax
 import jax.numpy as jnp
 
+from jaxcovid.ops.products import product, weight_gradient
 from jaxcovid.ops.windows import Pair, input_gradient, pad, taps
 
 # With fewer channels, a product for each tap is too thin, and all the taps go into one.
@@ -31,7 +32,24 @@ def stock(
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2, 3))
 def direct(x: jax.Array, kernel: jax.Array, stride: int, padding: Pair) -> jax.Array:
-    return stock(x, kernel, stride, padding)
+    """Convolve float32 `x` in the kernel's precision."""
+    return _forward(x, kernel, stride, padding)
+
+
+def _forward(x: jax.Array, kernel: jax.Array, stride: int = 1, padding: Pair = (0, 0)) -> jax.Array:
+    if kernel.dtype != jnp.bfloat16:
+        return stock(x, kernel, stride, padding)
+    # XLA's own convolution would turn both operands back into float32.
+    patches = _patches(x, kernel, stride, padding)
+    flat = product(jax.lax.collapse(patches, 0, 3), jax.lax.collapse(kernel, 0, 3))
+    return flat.reshape(*patches.shape[:3], -1)
+
+
+def _patches(x: jax.Array, kernel: jax.Array, stride: int, padding: Pair) -> jax.Array:
+    """Each window's inputs as one bfloat16 row. They move as integers, which XLA never widens."""
+    bits = jax.lax.optimization_barrier(pad(x, padding).astype(jnp.bfloat16).view(jnp.uint16))
+    rows = jnp.concatenate(taps(bits, (kernel.shape[0], kernel.shape[1]), stride), -1)
+    return rows.view(jnp.bfloat16)
 
 
 def _backward(
@@ -39,14 +57,16 @@ def _backward(
 ) -> tuple[jax.Array, jax.Array]:
     x, kernel = saved
     window, outputs = (kernel.shape[0], kernel.shape[1]), dy.reshape(-1, dy.shape[-1])
-    if x.shape[-1] < MIN_CHANNELS_PER_PRODUCT:
+    if kernel.dtype == jnp.bfloat16:
+        inputs = [_patches(x, kernel, stride, padding)]
+    elif x.shape[-1] < MIN_CHANNELS_PER_PRODUCT:
         # A convolution with the identity gathers thin patches faster than slices do.
         identity = jnp.eye(kernel[..., 0].size, dtype=kernel.dtype).reshape(*kernel.shape[:3], -1)
         inputs = [stock(x, identity, stride, padding)]
     else:
         inputs = taps(pad(x, padding), window, stride)
-    products = [tap.reshape(len(outputs), -1).T @ outputs for tap in inputs]
-    dx = input_gradient(stock, dy, kernel.swapaxes(2, 3), stride, padding, x.shape)
+    products = [weight_gradient(tap.reshape(len(outputs), -1), outputs) for tap in inputs]
+    dx = input_gradient(_forward, dy, kernel.swapaxes(2, 3), stride, padding, x.shape)
     return dx, jnp.stack(products).reshape(kernel.shape)
 
 

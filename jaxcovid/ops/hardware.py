@@ -5,6 +5,7 @@ from typing import Literal
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import DTypeLike
 
 Precision = Literal["auto", "float32", "bfloat16"]
@@ -61,11 +62,13 @@ def on_cpu() -> bool:
     return jax.default_backend() == "cpu"
 
 
+def cpu_features() -> dict[str, bool]:
+    return np._core._multiarray_umath.__cpu_features__  # type: ignore[attr-defined]
+
+
 def _has_bfloat16() -> bool:
     if on_cpu():
-        from numpy._core._multiarray_umath import __cpu_features__
-
-        return bool(__cpu_features__.get("AVX512BF16"))
+        return cpu_features().get("AVX512BF16", False)
     # NVIDIA GPUs before Ampere only emulate it.
     capability = str(getattr(jax.local_devices()[0], "compute_capability", ""))
     return capability.split(".")[0] not in ("5", "6", "7")

@@ -11,12 +11,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxcovid.ops.products import product
 from jaxcovid.ops.windows import Pair, shifts, total
 
 # Pairs of opposite sign and near 1 in size magnify rounding least.
 POINTS = (0.0, 1.0, -1.0, 2.0, -2.0, 0.5, -0.5, 0.75, -0.75)
 # The number of products along an axis tells which method made a kernel: its outputs per tile.
 TILES = {1: 1, 4: 2, 6: 4, 8: 4, 10: 4}
+MAX_WHOLE_PIXELS, BAND_ROWS = 80 * 80, 16
 
 
 class Transforms(NamedTuple):
@@ -54,28 +56,53 @@ def is_transformed(kernel: jax.Array) -> bool:
 
 def winograd(x: jax.Array, kernel: jax.Array, padding: Pair) -> jax.Array:
     """Convolve with a kernel from `transform_kernel`, in that kernel's precision."""
-    batch, (across, down) = len(x), kernel.shape[1:3]
-    lengths, tiles, margins = [], [], []
+    across, down = kernel.shape[1:3]
+    lengths, margins = [], []
     for size, before, count in zip(x.shape[1:3], padding, (down, across), strict=True):
-        tile = TILES[count]
-        lengths.append(size + 2 * before - count + tile)
-        tiles.append(-(-lengths[-1] // tile))
-        margins.append((before, before + tiles[-1] * tile - lengths[-1]))
-    # The barriers keep XLA from fusing each pass into the next, which would compute it many times.
-    x = jax.lax.optimization_barrier(jnp.pad(x, ((0, 0), *margins, (0, 0))))
-    x = jax.lax.optimization_barrier(_transform_axis(x, 1, down))
-    x = jax.lax.optimization_barrier(_transform_axis(x, 3, across).astype(kernel.dtype))
-    x, kernel = x.reshape(across * down, -1, x.shape[-1]), jax.lax.collapse(kernel, 0, 3)
-    products = jnp.matmul(x, kernel, preferred_element_type=jnp.float32)
-    y = _both_axes([transforms(count).outputs for count in (across, down)], products)
-    y = y.reshape(TILES[across], TILES[down], batch, *tiles, -1).transpose(2, 3, 1, 4, 0, 5)
-    y = y.reshape(batch, tiles[0] * TILES[down], tiles[1] * TILES[across], -1)
+        lengths.append(size + 2 * before - count + TILES[count])
+        margins.append((before, before + -lengths[-1] % TILES[count]))
+    x = jnp.pad(x, ((0, 0), *margins, (0, 0)))
+    banded = kernel.dtype == jnp.float32 and lengths[0] * lengths[1] > MAX_WHOLE_PIXELS
+    y = (_by_bands if banded else _by_tiles)(x, kernel)
     return y[:, : lengths[0], : lengths[1]]
 
 
+@jax.custom_vjp
+def _by_bands(x: jax.Array, kernel: jax.Array) -> jax.Array:
+    """A few rows at a time, so that the transformed tiles stay in cache."""
+    overlap = kernel.shape[2] - TILES[kernel.shape[2]]
+    rows = x.shape[1] - overlap
+    count = -(-rows // BAND_ROWS)
+    x = jnp.pad(x, ((0, 0), (0, (count + 1) * BAND_ROWS - x.shape[1]), (0, 0), (0, 0)))
+    x = x.reshape(len(x), count + 1, BAND_ROWS, *x.shape[2:])
+    bands = jax.lax.collapse(jnp.concatenate([x[:, :-1], x[:, 1:, :overlap]], 2), 0, 2)
+    y = jax.lax.map(lambda band: _by_tiles(band[None], kernel)[0], bands)
+    return y.reshape(len(x), -1, *y.shape[2:])[:, :rows]
+
+
+# A backward pass needs every band's tiles at once, so there bands only add copies.
+_by_bands.defvjp(lambda x, kernel: jax.vjp(_by_tiles, x, kernel), lambda pull, dy: pull(dy))
+
+
+def _by_tiles(x: jax.Array, kernel: jax.Array) -> jax.Array:
+    across, down = kernel.shape[1:3]
+    # The barriers keep XLA from fusing each pass into the next, which would compute it many times.
+    x = jax.lax.optimization_barrier(x)
+    x = jax.lax.optimization_barrier(_transform_axis(x, 1, down))
+    x = _transform_axis(x, 3, across)
+    batch, rows, columns, channels = x.shape[2:]
+    products = product(x.reshape(across * down, -1, channels), jax.lax.collapse(kernel, 0, 3))
+    y = _both_axes([transforms(count).outputs for count in (across, down)], products)
+    y = y.reshape(TILES[across], TILES[down], batch, rows, columns, -1).transpose(2, 3, 1, 4, 0, 5)
+    return y.reshape(batch, rows * TILES[down], columns * TILES[across], -1)
+
+
 def _both_axes(matrices: list[np.ndarray], x: jax.Array) -> jax.Array:
-    matrix = np.kron(*matrices)
-    return jnp.asarray(matrix, x.dtype) @ x.reshape(matrix.shape[1], -1)
+    matrix = np.kron(*matrices).astype(np.float32)
+    # JAX's own gradient would transpose the large operand, not the constant.
+    multiply = jax.custom_vjp(lambda x: jnp.matmul(matrix, x))
+    multiply.defvjp(lambda x: (multiply(x), None), lambda _, dy: (jnp.matmul(matrix.T, dy),))
+    return multiply(x.reshape(matrix.shape[1], -1))
 
 
 def _transform_axis(x: jax.Array, axis: int, products: int) -> jax.Array:

@@ -99,8 +99,10 @@ def local_gradients(
         return jax.tree.map(jnp.add, totals, summed), by_row
 
     parts = jax.tree.map(lambda x: x.reshape(-1, size, *x.shape[1:]), rows)
-    zeros = jax.tree.map(jnp.zeros_like, (plain, prepared))
+    # Prepared kernels may be bfloat16, in which a long sum would lose its small terms.
+    zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, jnp.float32), (plain, prepared))
     (direct, through_prepared), by_row = jax.lax.scan(accumulate, zeros, parts)
+    through_prepared = jax.tree.map(lambda x, y: x.astype(y.dtype), through_prepared, prepared)
     gradients = jax.tree.map(jnp.add, direct, unprepare(through_prepared)[0])
     factors, losses, logits = jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), by_row)
     return Gradients(gradients, factors, losses, logits, batch_stats)

@@ -31,7 +31,8 @@ def room_for_data() -> int:
 
 def map_training(steps: Callable[..., Any]) -> Callable[..., Any]:
     """`steps(state, count, shards)` on every device of every host. The state is donated."""
-    return jax.pmap(steps, AXIS, in_axes=(None, None, 0), out_axes=None, donate_argnums=0)
+    mapped = jax.pmap(steps, AXIS, in_axes=(None, None, 0), out_axes=None, donate_argnums=0)
+    return ops.with_full_vectors(mapped, donate_argnums=0)
 
 
 def meet() -> None:
@@ -49,9 +50,10 @@ class Inference:
     ) -> None:
         self.rows_per_call = rows_per_call or ops.images_per_call()
         # One packed argument: given two, pmap confuses them when they hold two arrays between them.
-        self._call = jax.pmap(
+        mapped = jax.pmap(
             lambda pair: function(*pair), AXIS, in_axes=((None, 0),), devices=jax.local_devices()
         )
+        self._call = ops.with_full_vectors(mapped)
 
     def batches(
         self, variables: Any, take: Callable[[np.ndarray], Any], rows: np.ndarray
