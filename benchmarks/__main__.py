@@ -31,6 +31,7 @@ def main():
     parser.add_argument("--backbones", nargs="+", default=list(networks.BACKBONES))
     parser.add_argument("--shapes", nargs="+", default=networks.SHAPES, metavar="BATCHxSIZE")
     parser.add_argument("--contenders", nargs="+", default=list(networks.CONTENDERS))
+    parser.add_argument("--precision", choices=("auto", "float32"), default="auto")
     parser.add_argument("--batch-norm", choices=("stored", "batch"), default="stored")
     parser.add_argument("--minutes", type=float, help="stop after this long")
     parser.add_argument("--offline", action="store_true", help="install and download nothing")

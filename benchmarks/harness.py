@@ -53,7 +53,8 @@ class Session:
 
     @functools.cached_property
     def machine(self):
-        described = self._call(sys.executable, "ours.describe", [{"case": ""}], KEEP_MEMORY)
+        case = {"case": "", "precision": self.options.precision}
+        described = self._call(sys.executable, "ours.describe", [case], KEEP_MEMORY)
         return {"system": platform.platform(), "cores": os.cpu_count(), **next(described)}
 
     def measure(self, contender, environment, worker, cases, variables=KEEP_MEMORY):

@@ -32,6 +32,8 @@ def default_job(session):
     ]
     session.measure("jaxcovid", None, "pipelines.command", cases + predictions, {})
     session.measure("PyTorch script", "torch", "pytorch_job.timed", cases)
+    plain = cases[0] | {"precision": "float32"}
+    session.measure("jaxcovid in float32", None, "pipelines.command", [plain], {})
 
 
 def papers_job(session):

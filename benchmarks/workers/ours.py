@@ -22,18 +22,18 @@ from jaxcovid.training.step import Shard, Trainer
 PAPERS_HEAD = settings.Head(convlstm=512, se_ratio=16, readout="flatten", dense=(4096, 4096))
 
 
-def describe(_):
-    policy, device = ops.choose_policy(), jax.devices()[0]
-    side = 2048 if device.platform == "cpu" else 8192
+def describe(case):
+    policy, device = ops.choose_policy(case["precision"]), jax.devices()[0]
+    side = 1024 if device.platform == "cpu" else 8192
     x, product = (
         jnp.ones((side, side), policy.operands),
         jax.jit(functools.partial(ops.matmul, policy=policy)),
     )
 
     def products():
-        list(threads.ahead(lambda _: product(x, x).block_until_ready(), range(4), ops.streams()))
+        list(threads.ahead(lambda _: product(x, x).block_until_ready(), range(16), ops.streams()))
 
-    seconds = min(timed(products)["seconds"]) / 4
+    seconds = min(timed(products)["seconds"]) / 16
     name = device.device_kind
     if device.platform == "cpu":
         info = Path("/proc/cpuinfo")

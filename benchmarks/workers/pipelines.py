@@ -50,17 +50,9 @@ def command(case):
         if case["case"].endswith("first"):
             storage.remove(SCRATCH / "programs")
         return _process("predict", SCRATCH / "run", *_files(case)[:count])
-    pretrained = f"train.pretrained={json.dumps(case['pretrained'])}"
-    return _process(
-        "train",
-        case["data"],
-        "--out",
-        SCRATCH / "run",
-        "--overwrite",
-        "--set",
-        pretrained,
-        "--json",
-    )
+    changed = (key for key in ("pretrained", "precision") if key in case)
+    sets = (f"--set=train.{key}={json.dumps(case[key])}" for key in changed)
+    return _process("train", case["data"], "--out", SCRATCH / "run", "--overwrite", "--json", *sets)
 
 
 def papers_job(case):

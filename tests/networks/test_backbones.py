@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from jaxcovid import InputError, backbones
+from jaxcovid import InputError, backbones, ops
 from tests.helpers import ROOT, relative_error
 from tests.reference import seeded
 
@@ -83,3 +83,19 @@ def test_extractor_gives_the_modules_maps_for_any_batch(precision, tolerance):
     assert relative_error(extract(images), expected) < tolerance
     with pytest.raises(InputError, match="uint8"):
         extract(images / 255)
+
+
+@pytest.mark.parametrize(("bfloat16", "tolerance"), [(False, 1e-5), (True, 2e-2)])
+def test_a_grey_stem_equals_the_colour_one_in_value_and_gradient(bfloat16, tolerance):
+    module, variables = backbones.load("resnet50", pretrained=False, stage="stem")
+    images = np.random.default_rng(0).integers(0, 256, (3, 40, 36), np.uint8)
+
+    def with_gradient(policy):
+        def energy(params):
+            maps = module.clone(policy=policy).apply(variables | {"params": params}, images)
+            return (maps**2).sum(), maps
+
+        return jax.tree.leaves(jax.jit(jax.grad(energy, has_aux=True))(variables["params"]))
+
+    for ours, plain in zip(*map(with_gradient, (ops.Policy(bfloat16), ops.STOCK)), strict=True):
+        assert relative_error(ours, plain) < tolerance

@@ -42,6 +42,8 @@ CONVOLUTIONS = {
     "strided": ((3, 3, 16, 8), 16, 2, (1, 1)),
     "strided unpadded": ((3, 3, 16, 8), 16, 2, (0, 0)),
     "one row": ((1, 7, 16, 8), 16, 1, (0, 3)),
+    "wide strided": ((3, 3, 80, 88), 80, 2, (1, 1)),
+    "wide row": ((1, 3, 80, 88), 80, 1, (0, 1)),
     "one channel": ((3, 3, 1, 4), 1, 1, (1, 1)),
 }
 
@@ -54,7 +56,9 @@ def test_convolution(name):
 
 
 @pytest.mark.parametrize("tuned", [True, False])
-@pytest.mark.parametrize("name", ["pointwise", "depthwise", "winograd", "strided"])
+@pytest.mark.parametrize(
+    "name", ["pointwise", "depthwise", "winograd", "winograd row", "wide strided", "wide row"]
+)
 def test_convolution_in_bfloat16(name, tuned):
     kernel, channels, stride, padding = CONVOLUTIONS[name]
     conv = functools.partial(ops.conv, stride=stride, padding=padding)
@@ -71,6 +75,18 @@ def test_pooling(pool, size, stride, padding):
 def test_convolution_of_many_small_maps():
     conv = functools.partial(ops.conv, padding=(1, 1))
     assert_same(conv, (random(6, 7, 7, 32), random(3, 3, 32, 32)))
+
+
+@pytest.mark.parametrize("window", [(3, 3), (7, 1), (1, 7)])
+def test_convolution_of_a_large_map_by_bands(window):
+    x, kernel = random(2, 83, 90, 32), random(*window, 32, 32)
+    conv = jax.jit(functools.partial(ops.conv, padding=(1, 1)), static_argnames="policy")
+    assert relative_error(conv(x, kernel), conv(x, kernel, policy=ops.STOCK)) < 3e-5
+    assert_same(conv, (x, kernel))
+
+
+def test_stored_values_are_rounded_once():
+    assert_same(ops.store, (random(4, 5),), ops.Policy(bfloat16=True), 2**-8)
 
 
 def test_adding_one_map_to_each_image():
