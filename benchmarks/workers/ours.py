@@ -80,6 +80,7 @@ def convlstm(case):
     layer = heads.ConvLSTM(width, (kernel,), policy=_policy(case))
     variables = layer.init(jax.random.key(0), x)
     gradient = jax.jit(jax.grad(lambda variables, x: layer.apply(variables, x).sum()))
+    gradient = ops.with_full_vectors(gradient)
     return timed(lambda: jax.block_until_ready(gradient(variables, x)), batch)
 
 

@@ -1,5 +1,7 @@
 """One convolution function, which picks the fastest path for the shape and the device."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 
@@ -18,7 +20,7 @@ WINOGRAD_MIN_SIDE = 10
 WINOGRAD_MIN_BATCHED_SIDE, WINOGRAD_MIN_BATCH = 7, 6
 WINOGRAD_WINDOWS = ((3, 3), (5, 5), (1, 7), (7, 1))
 # Thinner layers and larger maps are bound by memory, and are as fast in float32.
-BFLOAT16_MIN_CHANNELS, BFLOAT16_MAX_SIDE = 80, 64
+BFLOAT16_MIN_CHANNEL_PAIRS, BFLOAT16_MAX_SIDE = 80 * 80, 64
 
 
 def matmul(x: jax.Array, weights: jax.Array, policy: Policy = FLOAT32) -> jax.Array:
@@ -82,15 +84,10 @@ def prepare_kernel(
         return kernel
     if not policy.cpu_paths or kernel.shape[:2] == (1, 1):
         return kernel.astype(policy.operands)
-    channels = min(kernel.shape[2:])
-    rounds = policy.bfloat16 and channels >= BFLOAT16_MIN_CHANNELS
+    wide = min(kernel.shape[2:]) >= WINOGRAD_MIN_CHANNELS
+    rounds = policy.bfloat16 and wide and math.prod(kernel.shape[2:]) >= BFLOAT16_MIN_CHANNEL_PAIRS
     side = WINOGRAD_MIN_BATCHED_SIDE if shape[0] >= WINOGRAD_MIN_BATCH else WINOGRAD_MIN_SIDE
-    if (
-        stride > 1
-        or kernel.shape[:2] not in WINOGRAD_WINDOWS
-        or channels < WINOGRAD_MIN_CHANNELS
-        or min(shape[1:3]) < side
-    ):
+    if stride > 1 or kernel.shape[:2] not in WINOGRAD_WINDOWS or not wide or min(shape[1:3]) < side:
         return kernel.astype(jnp.bfloat16) if rounds else kernel
     # Larger tiles and kernels magnify rounding, so bfloat16 gets the smallest only.
     if rounds and kernel.shape[:2] == (3, 3) and min(shape[1:3]) <= BFLOAT16_MAX_SIDE:

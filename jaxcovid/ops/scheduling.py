@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 import jax
 
-from jaxcovid.ops.hardware import Policy, on_cpu
+from jaxcovid.ops.hardware import Policy, choose_policy, on_cpu
 from jaxcovid.threads import core_count
 
 Block = Callable[[jax.Array], jax.Array]
@@ -37,9 +37,12 @@ def chain(blocks: Sequence[Block], x: jax.Array, small_map: int, policy: Policy)
 def micro_batch(images: int, parameters: int) -> int | None:
     """How many of a step's images to differentiate at a time, or None for all at once.
 
-    Each part adds to a whole gradient, so more parameters call for larger parts.
+    Each part adds to a whole gradient, so more parameters, or faster products, call for larger parts.
     """
+    wanted: tuple[int, ...]
     wanted = (2, 3, 1) if parameters < HEAVY_PARAMETERS else (4, 5, 3, 2, 1)
+    if choose_policy().bfloat16:
+        wanted = (*range(min(images - 1, 8), 3, -1), *wanted)
     size = next(size for size in wanted if images % size == 0)
     return size if on_cpu() and size < images else None
 
