@@ -24,7 +24,7 @@ CONVLSTM = (16, 14, 64, 64, 3)
 MIN_RUNS, MAX_RUNS = 2, 500
 
 
-def timed(call, items=None, budget=1.5):
+def timed(call, items=None, budget=3.0):
     """One first call, then at least two more, and as many as fit the budget in seconds."""
     seconds = []
     while len(seconds) <= MIN_RUNS or (sum(seconds[1:]) < budget and len(seconds) <= MAX_RUNS):

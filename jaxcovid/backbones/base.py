@@ -39,8 +39,11 @@ class Backbone(nn.Module):
     # Prefixes of the tensors in timm's file that belong to the classifier.
     classifier: ClassVar[tuple[str, ...]] = ()
     min_size: ClassVar[int] = 32
-    # Maps with more pixels than this fill a core's cache on their own. See `ops.chain`.
-    small_map: ClassVar[int] = 256
+
+    @property
+    def small_map(self) -> int:
+        """Maps with more pixels than this fill a core's cache on their own. See `ops.chain`."""
+        return 256
 
     @nn.nowrap
     def blocks(self) -> Blocks:

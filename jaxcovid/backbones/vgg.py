@@ -13,7 +13,11 @@ class VGG(Backbone):
     depths: tuple[int, ...] = (2, 2, 3, 3, 3)
 
     classifier = ("pre_logits.", "head.")
-    small_map = 28 * 28  # its kernels there are larger than its maps
+
+    @property
+    def small_map(self) -> int:
+        # In float32, its kernels at 28 x 28 are larger than its maps.
+        return super().small_map if self.policy.bfloat16 else 28 * 28
 
     @nn.nowrap
     def blocks(self) -> Blocks:
