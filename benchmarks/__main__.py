@@ -7,7 +7,7 @@ import argparse
 import contextlib
 from pathlib import Path
 
-from benchmarks import fusion, jobs, networks
+from benchmarks import fusion, interfaces, jobs, networks
 from benchmarks.harness import OutOfTimeError, Session
 
 PARTS = {
@@ -20,6 +20,8 @@ PARTS = {
     "job": jobs.default_job,
     "paper": jobs.papers_job,
     "scale": jobs.scale,
+    "commands": interfaces.commands,
+    "functions": interfaces.functions,
 }
 
 

@@ -37,11 +37,7 @@ def default_job(session):
 
 
 def papers_job(session):
-    case = {
-        "case": "covidconvlstm, 50 epochs on 3,900 images, extrapolated",
-        "images": 3900,
-        "epochs": 50,
-    }
+    case = {"case": "covidconvlstm, 50 epochs, extrapolated", "epochs": 50}
     session.measure("jaxcovid", None, "pipelines.papers_job", [case | _data(session)], {})
     session.measure("keras", "keras", "tensorflow_keras.papers_job", [case | _data(session)])
 

@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import subprocess
 import sys
 import tempfile
@@ -18,12 +17,12 @@ from jaxcovid.data import duplicates as search
 from jaxcovid.data import phantoms, pixels, read_image
 
 SCRATCH = Path(os.environ["JAXCOVID_CACHE"])
-PAPER_IMAGES = 600
+PAPER_EPOCHS = 3
 
 
 def decoding(case):
     paths = list(
-        map(str, _write_images(SCRATCH / case["case"], case["count"], case["side"], case["suffix"]))
+        map(str, write_images(SCRATCH / case["case"], case["count"], case["side"], case["suffix"]))
     )
 
     def into_cache():
@@ -49,41 +48,36 @@ def command(case):
     if count := case.get("predict"):
         if case["case"].endswith("first"):
             storage.remove(SCRATCH / "programs")
-        return _process("predict", SCRATCH / "run", *_files(case)[:count])
+        return process("predict", SCRATCH / "run", *_files(case)[:count])
     changed = (key for key in ("pretrained", "precision") if key in case)
     sets = (f"--set=train.{key}={json.dumps(case[key])}" for key in changed)
-    return _process("train", case["data"], "--out", SCRATCH / "run", "--overwrite", "--json", *sets)
+    return process("train", case["data"], "--out", SCRATCH / "run", "--overwrite", "--json", *sets)
 
 
 def papers_job(case):
-    """Two epochs on a part of the images, scaled up. Fixed costs are scaled too, against us."""
+    """A whole run of three epochs, and each member's last epoch again for the rest."""
     import jaxcovid
     from jaxcovid.training.history import History
 
-    files = _files(case)
-    for path in files[:: len(files) // PAPER_IMAGES][:PAPER_IMAGES]:
-        folder = SCRATCH / "part" / path.relative_to(case["data"]).parts[0]
-        folder.mkdir(parents=True, exist_ok=True)
-        shutil.copy(path, folder)
     ends, end_epoch = [], History.end_epoch
     History.end_epoch = lambda *arguments: (ends.append(time.perf_counter()), end_epoch(*arguments))
-    overrides = {"train.epochs": 2, "train.pretrained": False}
+    overrides = {"train.epochs": PAPER_EPOCHS, "train.pretrained": False}
     start = time.perf_counter()
-    jaxcovid.train(SCRATCH / "part", SCRATCH / "run", "covidconvlstm", overrides=overrides)
-    whole, epoch = time.perf_counter() - start, sum(np.diff(ends)[::2])
-    seconds = (whole + (case["epochs"] - 2) * epoch) * case["images"] / PAPER_IMAGES
+    jaxcovid.train(case["data"], SCRATCH / "run", "covidconvlstm", overrides=overrides)
+    whole = time.perf_counter() - start
+    epoch = np.diff(np.reshape(ends, (-1, PAPER_EPOCHS)))[:, -1].sum()
     return {
-        "seconds": [seconds],
-        "notes": {"two epochs s": round(whole), "one more s": round(epoch, 1)},
+        "seconds": [whole + (case["epochs"] - PAPER_EPOCHS) * epoch],
+        "notes": {"three epochs s": round(whole), "one more s": round(epoch, 1)},
     }
 
 
 def scale(case):
     """One short member, so that reading, caching, splitting and reporting are what is timed."""
-    _write_images(SCRATCH / "data", case["count"], 256, "jpg")
+    write_images(SCRATCH / "data", case["count"], 256, "jpg")
     member = 'members={one={backbone="mobilenet_v2", stage="blocks.0"}}'
     settings = (f"--set={s}" for s in (member, "train.epochs=2", "train.pretrained=false"))
-    return _process("train", SCRATCH / "data", "--out", SCRATCH / "run", *settings)
+    return process("train", SCRATCH / "data", "--out", SCRATCH / "run", *settings)
 
 
 def duplicates(case):
@@ -91,7 +85,7 @@ def duplicates(case):
     return once(lambda: {"groups": len(set(search.find_groups(prints)))})
 
 
-def _process(*arguments):
+def process(*arguments):
     start = time.perf_counter()
     with tempfile.TemporaryFile("w+") as output:
         process = subprocess.Popen(
@@ -113,7 +107,7 @@ def _files(case):
     ]
 
 
-def _write_images(folder, count, side, suffix):
+def write_images(folder, count, side, suffix):
     """Distinct images at little cost: a few phantoms, each under its own blotches."""
     bases = [Image.fromarray(phantoms.draw_phantom(kind, 0, side)) for kind in phantoms.CLASSES]
 

@@ -75,7 +75,7 @@ def papers_job(case):
             call(images, labels)
             start = time.perf_counter()
             call(images, labels)
-            seconds += (time.perf_counter() - start) / 32 * share * case["images"] * case["epochs"]
+            seconds += (time.perf_counter() - start) / 32 * share * len(paths) * case["epochs"]
     return {"seconds": [seconds]}
 
 

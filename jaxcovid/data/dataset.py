@@ -14,10 +14,12 @@ from jaxcovid.data.pixels import PixelCache
 
 @dataclass(frozen=True)
 class Dataset:
-    """Attributes:
-    facts: A `pixels.FACTS` record for each example.
-    unreadable: Files that were meant as images and could not be read.
-    left_out: Everything else that was passed over, each with its reason.
+    """The readable images of some collections.
+
+    Attributes:
+        facts: A `pixels.FACTS` record for each example.
+        unreadable: Files that were meant as images and could not be read.
+        left_out: Everything else that was passed over, each with its reason.
     """
 
     examples: list[Example]

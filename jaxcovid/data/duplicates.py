@@ -12,7 +12,7 @@ import numpy as np
 FREQUENCIES = 32
 BITS = FREQUENCIES**2
 BYTES = BITS // 8
-# Measured on real radiographs: see docs/data.md.
+# Resized and recompressed copies agree in more signs than this, and different exposures in fewer.
 MIN_AGREEMENT = 0.75
 BLOCK = 2048
 

@@ -11,6 +11,7 @@ from jaxcovid.fusion.compiler import fold
 
 # The Gompertz rank of a score of 0, which a class outside a member's top k also gets.
 WORST_RANK = 1 - math.exp(-1)
+MAX_EXCHANGED_MEMBERS = 12
 
 
 @jax.jit
@@ -42,7 +43,14 @@ def minimum(scores: Any) -> jax.Array:
 
 @jax.jit
 def median(scores: Any) -> jax.Array:
-    return jnp.median(scores, axis=0)
+    if len(scores) > MAX_EXCHANGED_MEMBERS:
+        return jnp.median(scores, axis=0)
+    rows = list(scores)
+    # Odd-even transposition sorts in one elementwise loop.
+    for turn in range(len(rows)):
+        for i in range(turn % 2, len(rows) - 1, 2):
+            rows[i : i + 2] = jnp.minimum(*rows[i : i + 2]), jnp.maximum(*rows[i : i + 2])
+    return (rows[(len(rows) - 1) // 2] + rows[len(rows) // 2]) / 2
 
 
 @jax.jit

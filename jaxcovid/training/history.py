@@ -11,8 +11,10 @@ Epoch = dict[str, float]
 
 @dataclass
 class History:
-    """Attributes:
-    running: Loss, right answers, images and seconds of the epoch in progress.
+    """A member's training so far.
+
+    Attributes:
+        running: Loss, right answers, images and seconds of the epoch in progress.
     """
 
     epochs: list[Epoch] = field(default_factory=list)

@@ -31,8 +31,10 @@ class Factors(NamedTuple):
 
 @dataclass(frozen=True)
 class Optimiser:
-    """Attributes:
-    slow: The parameters that learn at `backbone_learning_rate`.
+    """A recipe's update rule and schedule.
+
+    Attributes:
+        slow: The parameters that learn at `backbone_learning_rate`.
     """
 
     spec: settings.Train

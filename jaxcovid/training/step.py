@@ -48,8 +48,10 @@ class Totals(NamedTuple):
 
 @dataclass(frozen=True)
 class Trainer:
-    """Attributes:
-    augment: Applied afresh in every step to the inputs that are images.
+    """The steps that train one network.
+
+    Attributes:
+        augment: Applied afresh in every step to the inputs that are images.
     """
 
     network: Network

@@ -99,3 +99,9 @@ def test_fits_refuse_what_is_not_probabilities():
         fusion.search_densities(np.log(scores), labels)
     with pytest.raises(ValueError, match="class indices"):
         fusion.accuracy_densities(scores, labels + 1)
+
+
+@pytest.mark.parametrize("members", [1, 2, 5, 6, 12, 13])
+def test_median_of_any_number_of_members(members):
+    scores = np.random.default_rng(members).random((members, 50, 3), np.float32).round(1)
+    np.testing.assert_allclose(fusion.median(scores), np.median(scores, 0), rtol=1e-6)
