@@ -7,7 +7,7 @@ import functools
 import os
 import struct
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ import tensorflow_datasets as tfds
 from tensorflow_datasets.core.read_only_builder import builder_from_files
 from tensorflow_datasets.proto import tf_example_pb2
 
+from jaxcovid import threads
 from jaxcovid.data import files
 from jaxcovid.data.manifest import Collection, Example, LeftOut, split_named
 from jaxcovid.errors import InputError
@@ -52,14 +53,18 @@ def read_record(path: str) -> bytes:
         return _parse(_records(name, split)[int(index)])[_keys(name)[0]].bytes_list.value[0]
 
 
-def write_tfds(name: str, examples: Sequence[Example], images: Any, folder: Path | None) -> Path:
+def write_tfds(
+    name: str, examples: Sequence[Example], images: Callable[[Example], bytes], folder: Path | None
+) -> Path:
     """Prepare a data set in ArrayRecord files. `images(example)` gives an image's PNG bytes."""
 
     def generate(split: str) -> Iterator[tuple[int, dict[str, Any]]]:
-        for index, example in enumerate(examples):
-            if example.split == split:
-                texts = {key: getattr(example, key) for key in ("label", "patient", "source")}
-                yield index, {"image": images(example), **texts}
+        def record(index: int) -> tuple[int, dict[str, Any]]:
+            texts = {key: getattr(examples[index], key) for key in ("label", "patient", "source")}
+            return index, {"image": images(examples[index]), **texts}
+
+        own = (index for index, example in enumerate(examples) if example.split == split)
+        return threads.ahead(record, own, threads.core_count())
 
     features = {
         "image": tfds.features.Image(shape=(None, None, 1), encoding_format="png"),

@@ -11,7 +11,8 @@ from jaxcovid.fusion.compiler import fold
 
 # The Gompertz rank of a score of 0, which a class outside a member's top k also gets.
 WORST_RANK = 1 - math.exp(-1)
-MAX_EXCHANGED_MEMBERS = 12
+# Up to this many values, comparing every pair in one loop is far faster than sorting.
+MAX_COMPARED = 12
 
 
 @jax.jit
@@ -43,7 +44,7 @@ def minimum(scores: Any) -> jax.Array:
 
 @jax.jit
 def median(scores: Any) -> jax.Array:
-    if len(scores) > MAX_EXCHANGED_MEMBERS:
+    if len(scores) > MAX_COMPARED:
         return jnp.median(scores, axis=0)
     rows = list(scores)
     # Odd-even transposition sorts in one elementwise loop.
@@ -67,10 +68,17 @@ def gompertz(scores: Any, *, top_k: int = 2) -> jax.Array:
     Their cost is `sum(rank) * (1 - mean(p))` with `rank = 1 - exp(-exp(-2 p))`, and p = 0 for a
     class outside a member's top k. The result is 1 less that cost as a share of the worst.
     """
-    threshold = jax.lax.top_k(scores, min(top_k, scores.shape[-1]))[0][..., -1:]
-    kept = jnp.where(scores >= threshold, scores, 0)
+    kept = jnp.where(_in_top(scores, top_k), scores, 0)
     ranks = -jnp.expm1(-jnp.exp(-2 * kept))
     return jnp.maximum(1 - mean(ranks) / WORST_RANK * (1 - mean(kept)), 0)
+
+
+def _in_top(scores: jax.Array, count: int) -> jax.Array:
+    classes = scores.shape[-1]
+    if classes > MAX_COMPARED:
+        return scores >= jax.lax.top_k(scores, min(count, classes))[0][..., -1:]
+    above = [jnp.int32(scores[..., other, None] > scores) for other in range(classes)]
+    return functools.reduce(jnp.add, above) < count
 
 
 @jax.jit

@@ -1,5 +1,7 @@
 """Gradient learning of a general capacity."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -11,7 +13,8 @@ from jaxcovid.fusion.fitting import TooLargeError, check_fit_data
 from jaxcovid.fusion.measures import Capacity
 from jaxcovid.fusion.mobius import membership
 
-MAX_MEMBERS = 12
+MAX_MEMBERS, MAX_DENSE_MEMBERS = 12, 6
+FLOOR = 1e-6
 # Rows past this many scores are left out at random: they would not move a table this small.
 MAX_SCORES = 1 << 20
 ROW_MULTIPLE = 128
@@ -54,7 +57,7 @@ def _descend(
 ) -> jax.Array:
     import optax
 
-    members = len(drops)
+    members, _, classes = drops.shape
     inside = membership(members)
     sizes = inside.sum(0)
     masks = np.arange(1 << members)
@@ -67,10 +70,20 @@ def _descend(
         values = jax.lax.fori_loop(1, members + 1, grow, jnp.zeros_like(log_steps))
         return values / values[-1]
 
+    def looked_up(values: jax.Array) -> jax.Array:
+        fused = (drops * values[sets]).sum(0)
+        return jnp.stack([(true * fused).sum(-1), fused.sum(-1)])
+
+    true_and_total: Callable[[jax.Array], jax.Array] = looked_up
+    if members <= MAX_DENSE_MEMBERS:
+        # That is linear, and for a small table its matrix is faster than looking values up.
+        matrix = jax.jacfwd(looked_up)(jnp.zeros(len(masks)))
+        true_and_total = functools.partial(jnp.matmul, matrix, precision="highest")
+
     def loss(log_steps: jax.Array) -> jax.Array:
         values = table(log_steps)
-        fused = (drops * values[sets]).sum(0) + 1e-6
-        log_loss = -(true * jnp.log(fused / fused.sum(-1, keepdims=True))).sum()
+        own, whole = true_and_total(values)
+        log_loss = -(true.sum(-1) * jnp.log((own + FLOOR) / (whole + FLOOR * classes))).sum()
         return log_loss + strength * members * jnp.square(values - sizes / members).mean()
 
     optimiser = optax.adam(lambda step: LEARNING_RATE * (1 - step / steps))

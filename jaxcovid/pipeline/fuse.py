@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxcovid import fusion, ops, storage
+from jaxcovid import fusion, ops, storage, threads
 from jaxcovid.data import tables
 from jaxcovid.errors import InputError
 from jaxcovid.evaluation import summary
@@ -53,23 +53,20 @@ def fuse(
     folder = None if out is None else storage.output_folder(out, "fusion")
     ops.keep_compiled_programs()
 
-    fused, described, warnings = {}, {}, []
-    for name in rules or fusion.RULES:
-        rule, basis = fusion.RULES[name], fitting or data
+    def attempt(name: str) -> tuple[np.ndarray, dict[str, Any]] | str:
         try:
-            parameters = rule.fitted(basis.scores, basis.labels) if fitting or rule.measure else {}
-            if fitting:
-                fused[name] = rule(data.scores, parameters)
-            else:
-                fused[name] = fusion.cross_fit(
-                    rule, data.scores, data.labels, folds=FOLDS, seed=seed
-                )
+            return _apply(name, data, fitting, seed)
         except fusion.TooLargeError as error:
-            warnings.append(f"{name} is left out: {error}.")
-            continue
-        described[name] = {"fitted": rule.fit is not None} | describe_rule(
-            name, parameters, data.members
-        )
+            return f"{name} is left out: {error}."
+
+    fused, described, warnings = {}, {}, []
+    names = list(dict.fromkeys(rules or fusion.RULES))
+    # One fit keeps only one core busy.
+    for name, done in zip(names, threads.ahead(attempt, names, threads.core_count()), strict=True):
+        if isinstance(done, str):
+            warnings.append(done)
+        else:
+            fused[name], described[name] = done
     if not fused:
         raise InputError(" ".join(warnings))
     result = _summarise(data, fused, described)
@@ -84,6 +81,19 @@ def fuse(
     if folder is not None:
         _write(folder, data, fused, result)
     return result
+
+
+def _apply(
+    name: str, data: ScoreSet, fitting: ScoreSet | None, seed: int
+) -> tuple[np.ndarray, dict[str, Any]]:
+    """A rule's fused scores, and its description."""
+    rule, basis = fusion.RULES[name], fitting or data
+    parameters = rule.fitted(basis.scores, basis.labels) if fitting or rule.measure else {}
+    if fitting:
+        fused = rule(data.scores, parameters)
+    else:
+        fused = fusion.cross_fit(rule, data.scores, data.labels, folds=FOLDS, seed=seed)
+    return fused, {"fitted": rule.fit is not None} | describe_rule(name, parameters, data.members)
 
 
 def _summarise(

@@ -3,6 +3,7 @@ import pytest
 from sklearn.linear_model import LogisticRegression
 
 from jaxcovid import fusion
+from jaxcovid.fusion import learning
 from tests.fusion import definitions
 
 
@@ -105,3 +106,20 @@ def test_fits_refuse_what_is_not_probabilities():
 def test_median_of_any_number_of_members(members):
     scores = np.random.default_rng(members).random((members, 50, 3), np.float32).round(1)
     np.testing.assert_allclose(fusion.median(scores), np.median(scores, 0), rtol=1e-6)
+
+
+@pytest.mark.parametrize("classes", [2, 5, 13])
+def test_gompertz_keeps_every_class_that_ties_for_the_top_two(classes):
+    scores = np.random.default_rng(classes).random((3, 50, classes), np.float32).round(1)
+    kept = np.where(scores >= np.sort(scores)[..., -2:-1], scores, 0)
+    cost = (1 - np.exp(-np.exp(-2 * kept))).sum(0) * (1 - kept.mean(0))
+    np.testing.assert_allclose(fusion.gompertz(scores), 1 - cost / (3 - 3 / np.e), atol=1e-6)
+
+
+def test_a_learned_capacity_does_not_depend_on_how_its_integral_is_computed(monkeypatch):
+    scores, labels = ensemble()
+    as_matrix = fusion.learn_capacity(scores, labels).table
+    monkeypatch.setattr(learning, "MAX_DENSE_MEMBERS", 0)
+    learning._descend.clear_cache()
+    np.testing.assert_allclose(fusion.learn_capacity(scores, labels).table, as_matrix, atol=5e-3)
+    learning._descend.clear_cache()
