@@ -151,6 +151,7 @@ def _time_steps(network, inputs, given, optimiser, policy):
         network, Optimiser(spec, 1, frozenset(), policy.for_heads), settings.Augment(), 0
     )
     state = jax.jit(trainer.start)(initialise("benchmark", network, (inputs[:1],), given, 0))
+    state = parallel.replicate(state)
     steps = 1 if jax.default_backend() == "cpu" else 8
     rows = np.tile(np.arange(len(inputs), dtype=np.int32), (1, steps, 1))
     shard = jax.device_put(Shard((inputs[None],), rows, rows % 3, np.ones(rows.shape, np.float32)))
