@@ -9,7 +9,7 @@ BACKBONES = {
     "resnet50": ("resnet50", "ResNet50"),
     "vgg16": ("vgg16", "VGG16"),
     "vgg19": ("vgg19", "VGG19"),
-    "xception": ("legacy_xception", "Xception"),
+    "legacy_xception": ("legacy_xception", "Xception"),
     "resnet101": ("resnet101", "ResNet101"),
     "darknet53": ("darknet53", None),
     "nasnet_large": ("nasnetalarge", "NASNetLarge"),

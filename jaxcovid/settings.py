@@ -142,6 +142,7 @@ class Fusion(Record):
     rule: str = "sugeno"
     compare: tuple[str, ...] = ("sugeno", "choquet", "mean", "weighted_mean", "majority_vote")
     members: tuple[str, ...] = ()
+    prevalence: Literal["validation", "equal"] = "validation"
 
 
 @dataclass(frozen=True)

@@ -1,79 +1,66 @@
-"""Where per-user files live, and how any file is written so that a kill leaves no half of it."""
+"""Writing a file so that a kill leaves no half of it, and telling whether one has changed."""
 
 import contextlib
 import hashlib
 import json
-import os
 import shutil
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from jaxcovid.errors import InputError
-
 PARTIAL = ".partial-"
-# The start of the name of a hidden file in each folder of results.
-MARKER = ".jaxcovid-"
-CACHE_PARTS = ("arrays", "programs", "phantoms")
+HEX = "[0-9a-f]"
+# The pattern of the names that `draft_in` gives.
+DRAFTS = f"{PARTIAL}{HEX * 12}*"
 
 
-def cache_root() -> Path:
-    if chosen := os.environ.get("JAXCOVID_CACHE"):
-        return Path(chosen)
-    import platformdirs
-
-    return platformdirs.user_cache_path("jaxcovid")
-
-
-def cache_bytes() -> int:
-    return sum(
-        path.stat().st_size for part in CACHE_PARTS for path in (cache_root() / part).rglob("*")
-    )
-
-
-def clear_cache() -> None:
-    """Remove only what this package put there: the root may be a folder of the user's."""
-    for part in CACHE_PARTS:
-        remove(cache_root() / part)
+def draft_in(folder: Path, suffix: str = "") -> Path:
+    return folder / f"{PARTIAL}{uuid.uuid4().hex[:12]}{suffix}"
 
 
 @contextlib.contextmanager
 def replacing(target: Path) -> Iterator[Path]:
-    """A path to write a file or folder at, which becomes `target` if the block finishes."""
+    """A path to write a file at, which becomes `target` if the block finishes."""
     target.parent.mkdir(parents=True, exist_ok=True)
-    draft = target.with_name(f"{PARTIAL}{uuid.uuid4().hex[:12]}{target.suffix}")
+    draft = draft_in(target.parent, target.suffix)
     try:
         yield draft
-        if draft.is_dir():
-            remove(target)
-        draft.replace(target)
+        move(draft, target)
+    except OSError as error:
+        error.filename = str(target)  # a full disk names no file, and a draft's name says nothing
+        raise
     finally:
-        remove(draft)
+        draft.unlink(missing_ok=True)
+
+
+def move(file: Path, target: Path) -> None:
+    """Put a file in another's place, as private as that one was."""
+    with contextlib.suppress(FileNotFoundError):
+        shutil.copymode(target, file)
+    shutil.move(file, target)
 
 
 def remove(path: Path) -> None:
-    if path.is_dir():
+    """Remove a file, a link or a whole folder that is ours throughout."""
+    if path.is_dir() and not path.is_symlink():
         # Renamed first, so that a kill midway leaves nothing that looks whole.
-        shutil.rmtree(path.rename(path.with_name(f"{PARTIAL}{uuid.uuid4().hex[:12]}")))
+        shutil.rmtree(path.rename(draft_in(path.parent)))
     else:
         path.unlink(missing_ok=True)
 
 
-def output_folder(out: str | Path, kind: str) -> Path:
-    """A folder for results. It must be new, empty, or hold earlier results of the same kind."""
-    folder, marker = Path(out).expanduser(), f"{MARKER}{kind}"
-    if folder.exists() and not folder.is_dir():
-        raise InputError(f"{folder} is a file. Name a folder for the results.")
-    if any(folder.glob("[!.]*")) and not (folder / marker).exists():
-        raise InputError(f"{folder} holds other files. Name a new or empty folder for the results.")
-    write_text(folder / marker, "")
-    return folder
+def prune(folder: Path, top: Path) -> None:
+    """Remove a folder if it is empty, then each empty one above it, short of `top`."""
+    with contextlib.suppress(OSError):
+        while top in folder.parents:
+            folder.rmdir()
+            folder = folder.parent
 
 
 def write_text(path: Path, text: str) -> None:
     with replacing(path) as draft:
-        draft.write_text(text, encoding="utf-8", errors="surrogateescape", newline="")
+        draft.write_bytes(text.encode(errors="surrogateescape"))
 
 
 def write_json(path: Path, value: Any) -> None:
@@ -87,3 +74,8 @@ def read_json(path: Path) -> Any:
 def digest(*parts: Any) -> str:
     """A short name for some values that JSON can hold."""
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:24]
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -72,3 +72,27 @@ def relative_error(ours, expected):
     ours, expected = np.asarray(ours, np.float64), np.asarray(expected, np.float64)
     assert ours.shape == expected.shape
     return np.abs(ours - expected).max() / np.abs(expected).max()
+
+
+def table(path, rows, header="path,label,patient"):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    lines = [header, *(",".join(map(str, row)) for row in rows)]
+    path.write_text("\n".join(lines), encoding="utf-8")
+    return path
+
+
+def contents(folder):
+    """Every file below a folder, by its relative path."""
+    files = (path for path in folder.rglob("*") if path.is_file())
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
+
+
+def erase_second_half(path):
+    content = path.read_bytes()
+    path.write_bytes(content[: len(content) // 2].ljust(len(content), b"\0"))
+
+
+def cropped(image, margins, mirrored=False):
+    """Without these shares of its top, bottom, left and right."""
+    top, bottom, left, right = np.round(np.multiply(margins, np.repeat(image.shape, 2))).astype(int)
+    return image[top : len(image) - bottom, left : image.shape[1] - right][:, :: 1 - 2 * mirrored]

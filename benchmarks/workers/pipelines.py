@@ -12,7 +12,7 @@ import numpy as np
 from PIL import Image
 
 from benchmarks.workers.protocol import once, timed
-from jaxcovid import storage, threads
+from jaxcovid import storage, threads, user_cache
 from jaxcovid.data import duplicates as search
 from jaxcovid.data import phantoms, pixels, read_image
 
@@ -26,7 +26,7 @@ def decoding(case):
     )
 
     def into_cache():
-        storage.clear_cache()
+        user_cache.clear()
         pixels.PixelCache(224).scan(paths)
 
     def pillow(resample):

@@ -135,8 +135,8 @@ class Layers:
         return [self._variable("batch_stats", name, shape) for name in _statistics(norm)]
 
     def _observe(self, y: jax.Array, norm: str, batch: ops.Batch) -> tuple[jax.Array, jax.Array]:
-        moments = batch.moments(y)
         stored = self._stored(norm, y.shape[-1:])
+        moments = batch.moments(y, stored)
         if not self.module.is_initializing():
             for name, old, new in zip(_statistics(norm), stored, moments, strict=True):
                 self.module.put_variable("batch_stats", name, batch.blend(old, new))

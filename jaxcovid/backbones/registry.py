@@ -10,17 +10,22 @@ from jaxcovid.backbones.nasnet import NASNetLarge
 from jaxcovid.backbones.plain import PlainCNN
 from jaxcovid.backbones.resnet import ResNet
 from jaxcovid.backbones.vgg import VGG
-from jaxcovid.backbones.xception import Xception
+from jaxcovid.backbones.xception import AlignedXception, Xception
 from jaxcovid.errors import InputError
 
 
 @dataclass(frozen=True)
 class Entry:
-    """A network, with the normalisation of the weights in `timm/<timm_name>` on the hub."""
+    """A network, with the normalisation of the weights in `timm/<timm_name>` on the hub.
+
+    Attributes:
+        on_hub: False where timm has the weights elsewhere only, so that a file must be named.
+    """
 
     module: Backbone
     timm_name: str
     licence: str
+    on_hub: bool = True
 
 
 HALF = (0.5, 0.5, 0.5)
@@ -36,7 +41,10 @@ _BUILT_IN = {
     "efficientnet_b0": Entry(EfficientNetB0(), "efficientnet_b0.ra_in1k", "Apache-2.0"),
     "resnet50": Entry(ResNet(), "resnet50.a1_in1k", "Apache-2.0"),
     "resnet101": Entry(ResNet(depths=(3, 4, 23, 3)), "resnet101.tv_in1k", "BSD-3-Clause"),
-    "xception": Entry(Xception(HALF, HALF), "legacy_xception.tf_in1k", "Apache-2.0"),
+    "xception": Entry(AlignedXception(HALF, HALF), "xception41.tf_in1k", "Apache-2.0"),
+    "legacy_xception": Entry(
+        Xception(HALF, HALF), "legacy_xception.tf_in1k", "Apache-2.0", on_hub=False
+    ),
     "nasnet_large": Entry(NASNetLarge(HALF, HALF), "nasnetalarge.tf_in1k", "Apache-2.0"),
     "darknet53": Entry(DarkNet53(), "darknet53.c2ns_in1k", "Apache-2.0"),
     "small_cnn": Entry(PlainCNN(HALF, HALF), "", ""),

@@ -2,6 +2,7 @@
 
 import functools
 import zlib
+from collections.abc import Mapping
 from pathlib import Path
 
 import jax
@@ -54,6 +55,11 @@ def locate_weights(name: str, weights: str | Path | None = None) -> Path:
         return path
     if not lookup(name).timm_name:
         raise InputError(f"{name} has no published weights. Give a file, or use pretrained=False.")
+    if not lookup(name).on_hub:
+        raise InputError(
+            f"The weights of {name} are not on the hub. Save timm's {lookup(name).timm_name} as "
+            "safetensors, and name the file with --set members.NAME.weights=FILE."
+        )
     import huggingface_hub
 
     repository = f"timm/{lookup(name).timm_name}"
@@ -118,12 +124,21 @@ def _read(path: Path, module: Backbone, shapes: Variables) -> Variables:
                 if not name.startswith(module.classifier) and "num_batches_tracked" not in name
             }
             _check_match(path, expected, found)
-            return {
+            variables = {
                 collection: {name: _channels_last(file.get_tensor(name)) for name in leaves}
                 for collection, leaves in shapes.items()
             }
     except SafetensorError as error:
         raise InputError(f"{path} is not a whole safetensors file: {error}") from error
+    refuse_erased(path, variables["params"])
+    return variables
+
+
+def refuse_erased(path: Path, tensors: Mapping[str, np.ndarray]) -> None:
+    """For a file with no digest: a copy that was cut short, at its full size, leaves zeros."""
+    for name, tensor in tensors.items():
+        if tensor.ndim > 1 and "peepholes" not in name and tensor.size and not tensor.any():
+            raise InputError(f"{path} is damaged: {name} is all zeros. Fetch or copy it again.")
 
 
 def _check_match(

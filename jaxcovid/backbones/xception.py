@@ -1,4 +1,8 @@
-"""Xception (Chollet 2017)."""
+"""Xception (Chollet 2017), and the aligned form of it in DeepLab v3+ (Chen et al. 2018).
+
+Both have the same stages and widths. The aligned one strides where the first pools, and has batch
+norm after its depthwise convolutions too.
+"""
 
 from functools import partial
 
@@ -6,13 +10,33 @@ import flax.linen as nn
 import jax
 
 from jaxcovid.backbones.base import Backbone, Blocks
-from jaxcovid.backbones.layers import Layers
+from jaxcovid.backbones.layers import Activation, Layers
 
 # The widths of each block's separable convolutions. Those of two halve the map.
 WIDTHS = ((128, 128), (256, 256), (728, 728), *[(728, 728, 728)] * 8, (728, 1024))
 
 
+class AlignedXception(Backbone):
+    """timm's `xception41`."""
+
+    epsilon = 1e-3
+    classifier = ("head.",)
+
+    @nn.nowrap
+    def blocks(self) -> Blocks:
+        yield "stem", _aligned_stem
+        for index, widths in enumerate(WIDTHS):
+            yield (
+                f"block{index + 1}",
+                partial(_aligned_block, name=f"blocks.{index}", widths=widths),
+            )
+        yield "conv3", lambda net, x: _aligned_exit(net, _aligned_exit(net, x, 1, 1536), 2, 1536)
+        yield "conv4", partial(_aligned_exit, number=3, width=2048)
+
+
 class Xception(Backbone):
+    """timm's `legacy_xception`."""
+
     classifier = ("fc.",)
 
     @nn.nowrap
@@ -49,3 +73,30 @@ def _block(net: Layers, x: jax.Array, number: int, widths: tuple[int, ...]) -> j
 
 def _exit(net: Layers, x: jax.Array, number: int, width: int) -> jax.Array:
     return nn.relu(_separable(net, x, f"conv{number}", f"bn{number}", width))
+
+
+def _aligned_stem(net: Layers, x: jax.Array) -> jax.Array:
+    x = net.conv(x, "stem.0.conv", 32, 3, stride=2, norm="stem.0.bn", act=nn.relu)
+    return net.conv(x, "stem.1.conv", 64, 3, norm="stem.1.bn", act=nn.relu)
+
+
+def _aligned_separable(
+    net: Layers, x: jax.Array, name: str, width: int, stride: int = 1, act: Activation | None = None
+) -> jax.Array:
+    x = net.conv(x, f"{name}.conv_dw", None, 3, stride=stride, norm=f"{name}.bn_dw", act=act)
+    return net.conv(x, f"{name}.conv_pw", width, norm=f"{name}.bn_pw", act=act)
+
+
+def _aligned_block(net: Layers, x: jax.Array, name: str, widths: tuple[int, ...]) -> jax.Array:
+    halves, y = len(widths) == 2, x
+    for number, width in enumerate((*widths[:2], widths[-1]), 1):
+        stride = 2 if halves and number == 3 else 1
+        y = _aligned_separable(net, nn.relu(y), f"{name}.stack.conv{number}", width, stride)
+    if halves:
+        shortcut = f"{name}.shortcut"
+        x = net.conv(x, f"{shortcut}.conv", widths[-1], stride=2, norm=f"{shortcut}.bn")
+    return x + y
+
+
+def _aligned_exit(net: Layers, x: jax.Array, number: int, width: int) -> jax.Array:
+    return _aligned_separable(net, x, f"blocks.12.stack.conv{number}", width, act=nn.relu)

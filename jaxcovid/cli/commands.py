@@ -160,24 +160,20 @@ def predict(
         out: The CSV file. Default: standard output.
         cam: A new folder for Grad-CAM pictures.
     """
-    from jaxcovid import storage
-    from jaxcovid.data import tables
+    from jaxcovid.outputs import OutputFolder
     from jaxcovid.pipeline import predict as steps
+    from jaxcovid.pipeline import prediction_table
     from jaxcovid.pipeline.model_files import load
     from jaxcovid.progress import log
 
     loaded, files = load(model, plugins=plugins), steps.expand(paths)
     if out:
-        steps.require_replaceable(out)
-    cam = cam and storage.output_folder(cam, "cam")
+        prediction_table.require_replaceable(out)
+    pictures = OutputFolder.claim(cam, "cam") if cam else None
     predictions = loaded.predict(files, strict=False)
-    text = tables.to_csv(steps.prediction_rows(files, predictions))
-    if out:
-        storage.write_text(out, text)
-    else:
-        sys.stdout.buffer.write(text.encode(errors="surrogateescape"))
-    if cam:
-        steps.write_cams(loaded, files, predictions, cam)
+    prediction_table.write(out, files, predictions)
+    if pictures:
+        steps.write_cams(loaded, files, predictions, pictures)
     if failed := sum(map(bool, predictions.errors)):
         log.warning("%d of %d files could not be read. See the error column.", failed, len(files))
     return int(failed > 0)
@@ -282,11 +278,11 @@ def cache(*, clear: bool = False) -> int:
     Args:
         clear: Empty it. Runs and models are not touched.
     """
-    from jaxcovid import storage
+    from jaxcovid import user_cache
 
     if clear:
-        storage.clear_cache()
-    print(f"{storage.cache_root()}: {storage.cache_bytes() / 1e9:.2f} GB")
+        user_cache.clear()
+    print(f"{user_cache.root()}: {user_cache.size() / 1e9:.2f} GB")
     return 0
 
 

@@ -13,7 +13,7 @@ from rich.table import Table
 from rich.text import Text
 
 from jaxcovid.progress import printable
-from jaxcovid.report import sheets
+from jaxcovid.report import checks, sheets
 from jaxcovid.report.sheet import Sheet
 
 Json = Mapping[str, Any]
@@ -30,11 +30,8 @@ def show(
 
 
 def metrics(result: Json, out: Path | None) -> None:
-    _line(
-        f"\nAccuracy {sheets.estimate(result)} on {result['images']:,} images, fused by {result['rule']}",
-        "bold",
-    )
-    for doubt, text in sheets.checks(result):
+    _line(f"\n{checks.headline(result)}", "bold")
+    for doubt, text in checks.checks(result):
         _line(f"{'!' if doubt else '-'} {text}", "yellow" if doubt else "")
     tables = [
         sheets.by_source(result.get("by_source", {})),
@@ -47,7 +44,8 @@ def metrics(result: Json, out: Path | None) -> None:
 
 
 def fusion(result: Json, out: Path | None) -> None:
-    _line(f"{result['samples']:,} samples. Fitted rules use {result['fitted_on']}.")
+    patients = f" of {result['patients']:,} patients" if result["patients"] else ""
+    _line(f"{result['samples']:,} samples{patients}. Fitted rules use {result['fitted_on']}.")
     for sheet in sheets.fusion_sheets(result):
         _table(sheet)
     _line("")

@@ -11,13 +11,14 @@ import os
 import threading
 import time
 import uuid
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from errno import ENOSPC
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from jaxcovid import storage
+from jaxcovid import storage, user_cache
 from jaxcovid.errors import InputError
 
 KEY_BYTES = 16
@@ -36,7 +37,9 @@ class Store:
     """The rows that one computation gives. `name` must cover all that they depend on but the key."""
 
     def __init__(self, name: str, row: np.dtype) -> None:
-        self.folder = storage.cache_root() / "arrays" / f"{name}-{storage.digest(str(row))[:8]}"
+        self._names = ("arrays", f"{name}-{storage.digest(str(row))[:8]}")
+        with _explaining_failure():
+            self.folder = user_cache.private_folder(*self._names)
         self.row = row
         _allow_many_open_files()
         self._segments: list[tuple[mmap.mmap, np.ndarray]] = []
@@ -82,26 +85,20 @@ class Store:
 
     def _write(self, keys: list[bytes], rows: np.ndarray) -> None:
         path = self.folder / f"{uuid.uuid4().hex}.{len(keys)}.rows"
-        try:
+        with _explaining_failure():
             trim(rows.nbytes)
-            storage.cache_root().mkdir(0o700, parents=True, exist_ok=True)  # it holds radiographs
+            user_cache.private_folder(*self._names)  # again, in case the cache was cleared
             with storage.replacing(path) as draft, draft.open("wb") as file:
                 file.write(rows.reshape(-1).view(np.uint8).data)
                 file.write(b"".join(keys))
                 file.flush()
                 os.fsync(file.fileno())
-                with self._lock:
-                    self._map(draft)
-        except OSError as error:
-            raise InputError(
-                f"Cannot write to the cache in {storage.cache_root()}: {error.strerror}. Free space "
-                "with `jaxcovid cache --clear`, or set JAXCOVID_CACHE to another folder."
-            ) from error
+            with self._lock:
+                self._map(path)
 
     def _read_keys(self, path: Path) -> list[bytes]:
         count, rest = divmod(path.stat().st_size, self.row.itemsize + KEY_BYTES)
-        whole = path.name.startswith(storage.PARTIAL) or path.name.endswith(f".{count}.rows")
-        if rest or not whole:
+        if rest or not path.name.endswith(f".{count}.rows"):
             return []
         with path.open("rb") as file:
             file.seek(count * self.row.itemsize)
@@ -123,18 +120,33 @@ def trim(incoming: int = 0) -> None:
     A process that has one mapped keeps reading it; the system frees it when that process ends.
     """
     segments = []
-    for path in (storage.cache_root() / "arrays").glob("*/*.rows"):
+    for path in user_cache.root().glob(user_cache.SEGMENTS):
         with contextlib.suppress(FileNotFoundError):
             status = path.stat()
-            if not path.name.startswith(storage.PARTIAL):
-                segments.append((status.st_mtime, status.st_size, path))
-            elif time.time() - status.st_mtime > ABANDONED_SECONDS:
+            segments.append((status.st_mtime, status.st_size, path))
+    for path in user_cache.root().glob(user_cache.SEGMENT_DRAFTS):
+        with contextlib.suppress(FileNotFoundError):
+            if time.time() - path.stat().st_mtime > ABANDONED_SECONDS:
                 path.unlink()
     excess = incoming + sum(size for _, size, _ in segments) - limit_bytes()
     for _, size, path in sorted(segments):
         if excess > 0:
             path.unlink(missing_ok=True)
             excess -= size
+
+
+@contextlib.contextmanager
+def _explaining_failure() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        free = (
+            "Free space with `jaxcovid cache --clear`, or set" if error.errno == ENOSPC else "Set"
+        )
+        raise InputError(
+            f"Cannot write to the cache in {user_cache.root()}: {error.strerror}. {free} "
+            "JAXCOVID_CACHE to another folder."
+        ) from error
 
 
 def _allow_many_open_files() -> None:

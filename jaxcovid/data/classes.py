@@ -1,7 +1,7 @@
 """Class names: matching them across collections, and mapping them as a recipe asks."""
 
+import re
 import shlex
-import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 
 from jaxcovid.data.tables import column_key
@@ -31,7 +31,7 @@ def meaning(name: str) -> str:
     """What two spellings of one class have in common."""
     # A sign can be all that tells two classes apart: "COVID+" and "COVID-".
     signed = name.replace("+", "positive") + ("negative" if name.endswith("-") else "")
-    key = column_key(unicodedata.normalize("NFC", signed)) or name
+    key = column_key(signed) or name
     return SYNONYMS.get(key, key)
 
 
@@ -65,13 +65,25 @@ def mapping_key(name: str, mapping: Mapping[str, str]) -> str | None:
 def refuse_near_twins(names: Iterable[str], where: str) -> None:
     seen: dict[str, str] = {}
     for name in names:
-        twin = seen.setdefault(
-            unicodedata.normalize("NFC", " ".join(name.casefold().split())), name
-        )
+        twin = seen.setdefault(" ".join(name.casefold().split()), name)
         if twin != name:
             raise InputError(
                 f"{where} has classes {twin!r} and {name!r}, which differ only in spelling. "
                 f"Rename one, or merge them with {how_to_map(name, twin)}."
+            )
+
+
+def refuse_joined_findings(names: Sequence[str], mapping: Mapping[str, str], where: str) -> None:
+    """A label such as "Atelectasis|Effusion" is no class, unless the user has said which it is."""
+    meanings = set(map(meaning, names))
+    for name in names:
+        parts = re.split(r"\s*[|;,+&]\s*", name)
+        listed = all(parts) and len(parts) > 1 and not meanings.isdisjoint(map(meaning, parts))
+        if ("|" in name or listed) and mapping_key(name, mapping) in (None, OTHERS):
+            raise InputError(
+                f"{where} has labels with several findings, such as {name!r}, and jaxcovid reads "
+                "one label for each image. Write one in a column named label, or say what each "
+                f"such label is, as with {how_to_map(name, parts[0])}."
             )
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from jaxcovid.data import duplicates, splits
+from jaxcovid.data import duplicates, patients, repeats, splits
 from jaxcovid.data.manifest import Collection, Example, LeftOut
 from jaxcovid.data.pixels import PixelCache
 
@@ -18,12 +18,14 @@ class Dataset:
 
     Attributes:
         facts: A `pixels.FACTS` record for each example.
+        copies: A number that each image shares with its copies, once they have been looked for.
         unreadable: Files that were meant as images and could not be read.
         left_out: Everything else that was passed over, each with its reason.
     """
 
     examples: list[Example]
     facts: np.ndarray
+    copies: np.ndarray
     classes: list[str]
     cache: PixelCache
     unreadable: list[LeftOut]
@@ -38,10 +40,14 @@ class Dataset:
         index = {name: number for number, name in enumerate(self.classes)}
         return np.array([index[example.label] for example in self.examples], np.int32)
 
-    @functools.cached_property
-    def copies(self) -> np.ndarray:
-        """A number that each image shares with its copies."""
-        return duplicates.find_groups(self.facts["fingerprint"])
+    def find_copies(self) -> np.ndarray:
+        """The value for `copies`."""
+        return duplicates.find_groups(self.facts["signature"], self.facts["thumbnail"], self.fetch)
+
+    def copies_of(self, signatures: np.ndarray) -> np.ndarray:
+        """For each image, whether it is a copy of one of some others."""
+        own = self.facts["signature"], self.facts["thumbnail"], self.fetch
+        return duplicates.find_among(*own, signatures)
 
     def column(self, name: str) -> np.ndarray:
         return np.array([getattr(example, name) for example in self.examples], object)
@@ -70,12 +76,18 @@ class Dataset:
     def pixels(self, rows: np.ndarray) -> np.ndarray:
         return self.cache.take(self.keys(rows))
 
+    def fetch(self, rows: np.ndarray) -> np.ndarray:
+        """The pixels of rows that this host may not hold yet."""
+        self.load(rows)
+        return self.pixels(rows)
+
     def without(self, dropped: np.ndarray, reason: str) -> "Dataset":
         gone = [LeftOut(self.examples[row].path, reason) for row in np.flatnonzero(dropped)]
         return dataclasses.replace(
             self,
             examples=[self.examples[row] for row in np.flatnonzero(~dropped)],
             facts=self.facts[~dropped],
+            copies=np.unique(self.copies[~dropped], return_inverse=True)[1],
             left_out=self.left_out + gone,
         )
 
@@ -88,36 +100,17 @@ def assemble(
         LeftOut(collection.examples[i].path, cause) for i, cause in sorted(failures.items())
     ]
     left_out, warnings = list(collection.left_out), list(collection.warnings)
-    kept: dict[tuple[object, ...], int] = {}
-    for index, example in enumerate(collection.examples):
-        if index in failures:
-            continue
-        # A row listed twice, or the second tree that some downloads nest inside the first.
-        identity = (facts["key"][index].tobytes(), example.path.rsplit("/", 1)[-1], *example[1:])
-        first = kept.setdefault(identity, index)
-        if first != index:
-            if len(example.path) < len(collection.examples[first].path):
-                kept[identity], example = index, collection.examples[first]
-            left_out.append(LeftOut(example.path, "the same file again"))
-    rows = sorted(kept.values())
-    examples = _with_dicom_patients([collection.examples[i] for i in rows], facts[rows], warnings)
+    rows = [row for row in range(len(facts)) if row not in failures]
+    examples = patients.identify(
+        [collection.examples[row] for row in rows],
+        facts["patient"][rows],
+        [collection.origins[row] for row in rows],
+        warnings,
+    )
+    kept = repeats.drop_repeats(examples, facts["key"][rows], left_out, warnings)
+    examples, rows = list(kept.values()), [rows[place] for place in kept]
     classes = sorted({example.label for example in examples})
     for name in sorted({example.label for example in collection.examples} - set(classes)):
         warnings.append(f"Class {name!r} has no readable image.")
-    return Dataset(examples, facts[rows], classes, cache, unreadable, left_out, warnings)
-
-
-def _with_dicom_patients(
-    examples: list[Example], facts: np.ndarray, warnings: list[str]
-) -> list[Example]:
-    """Fill in unknown patients from DICOM headers, under numbers that say nothing of the ids."""
-    ids = facts["patient"].tolist()
-    counts = collections.Counter(filter(None, ids))
-    if len(counts) == 1 and counts.total() > 1:
-        warnings.append("All DICOM files carry one patient id, which is taken for a placeholder.")
-        return examples
-    names = {digest: f"dicom-{number}" for number, digest in enumerate(counts, 1)}
-    return [
-        example._replace(patient=example.patient or names.get(digest, ""))
-        for example, digest in zip(examples, ids, strict=True)
-    ]
+    alone = np.arange(len(rows))
+    return Dataset(examples, facts[rows], alone, classes, cache, unreadable, left_out, warnings)

@@ -1,7 +1,8 @@
 """Finding one radiograph under several names, even resized, recompressed or brightened.
 
 A fingerprint holds the signs of an image's 32 x 32 lowest cosine frequencies. All chests share
-the coarsest few; the rest are ribs, vessels and markers, which belong to one exposure.
+the coarsest few; the rest are ribs, vessels and markers, which belong to one exposure. Cropped and
+mirrored copies have other fingerprints, and are left to `crops`.
 """
 
 import functools
@@ -9,37 +10,62 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from jaxcovid.data import crops
+
 FREQUENCIES = 32
 BITS = FREQUENCIES**2
 BYTES = BITS // 8
 # Resized and recompressed copies agree in more signs than this, and different exposures in fewer.
 MIN_AGREEMENT = 0.75
 BLOCK = 2048
+SIGNATURE = np.dtype([("fingerprint", np.uint8, BYTES), ("core", crops.CORE)])
 
 
-def fingerprints(pixels: np.ndarray) -> np.ndarray:
-    """uint8 `[images, size, size]` to uint8 `[images, BYTES]`."""
+def signatures(pixels: np.ndarray) -> np.ndarray:
+    """uint8 `[images, size, size]` to a `SIGNATURE` record for each."""
     basis = _cosines(pixels.shape[-1])
     spectrum = basis @ pixels.astype(np.float32) @ basis.T
-    return np.packbits(spectrum.reshape(len(pixels), BITS) > 0, axis=1)
+    result = np.empty(len(pixels), SIGNATURE)
+    result["fingerprint"] = np.packbits(spectrum.reshape(len(pixels), BITS) > 0, axis=1)
+    result["core"] = crops.describe_cores(pixels)
+    return result
 
 
-def find_groups(prints: np.ndarray) -> np.ndarray:
-    """For each image, a group number that it shares with its copies."""
-    groups = np.arange(len(prints))
-    for rows, columns in _matches(prints, None):
+def find_groups(own: np.ndarray, thumbnails: np.ndarray, take: crops.TakePixels) -> np.ndarray:
+    """For each image, a group number that it shares with its copies.
+
+    Args:
+        own: The images' signatures.
+        take: Gives the full pixels of some of them.
+    """
+    groups = np.arange(len(own))
+    for rows, columns in _matches(own["fingerprint"], None):
         new = groups[rows] != groups[columns]
         if new.any():
-            groups = connect(len(prints), groups[rows[new]], groups[columns[new]])[groups]
-    return groups
+            groups = connect(len(own), groups[rows[new]], groups[columns[new]])[groups]
+    # One of each group, or whole copies would crowd the cropped ones out of the candidates.
+    _, first, groups = np.unique(groups, return_index=True, return_inverse=True)
+    pairs = crops.find_pairs(
+        thumbnails[first], lambda rows: take(first[rows]), own["core"][first], own=True
+    )
+    return connect(len(first), *pairs)[groups]
 
 
-def find_among(prints: np.ndarray, known: np.ndarray) -> np.ndarray:
-    """For each image, whether a copy of it is among the known ones."""
-    found = np.zeros(len(prints), bool)
-    for rows, _ in _matches(prints, known):
+def find_among(
+    own: np.ndarray, thumbnails: np.ndarray, take: crops.TakePixels, known: np.ndarray
+) -> np.ndarray:
+    """For each image, whether a copy of it is among the `known` signatures."""
+    found = np.zeros(len(own), bool)
+    for rows, _ in _matches(own["fingerprint"], known["fingerprint"]):
         found[rows] = True
+    rest, cores = np.flatnonzero(~found), known["core"][has_core(known)]
+    cropped, _ = crops.find_pairs(thumbnails[rest], lambda rows: take(rest[rows]), cores, own=False)
+    found[rest[cropped]] = True
     return found
+
+
+def has_core(known: np.ndarray) -> np.ndarray:
+    return np.count_nonzero(known["core"]["coarse"], axis=1) > 0
 
 
 def connect(nodes: int, first: np.ndarray, second: np.ndarray) -> np.ndarray:

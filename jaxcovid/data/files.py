@@ -10,7 +10,7 @@ import zlib
 from pathlib import Path
 from typing import IO, NamedTuple
 
-from jaxcovid import storage
+from jaxcovid import outputs
 from jaxcovid.errors import InputError, UnreadableError
 
 MAX_FILE_BYTES = 400 << 20
@@ -85,7 +85,7 @@ def _walk(root: Path) -> list[str]:
     for folder, folders, files in os.walk(root, onerror=refuse, followlinks=True):
         here = Path(folder)
         # Results written inside a collection hold pictures, and are not a class.
-        if here != root and any(name.startswith(storage.MARKER) for name in files):
+        if here != root and any(name.startswith(outputs.MARKER) for name in files):
             folders.clear()
             names.remove(f"{here.relative_to(root).as_posix()}/")
             continue

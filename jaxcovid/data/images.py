@@ -11,8 +11,8 @@ from jaxcovid.data import files
 from jaxcovid.data.grey import MAX_PIXELS, check_size, to_uint8
 from jaxcovid.errors import UnreadableError
 
-# Part of every cache key: raise it with any change to the pixels that a file gives.
-READER_VERSION = 1
+# Saved with each model: raise it with any change to the pixels that a file gives.
+READER_VERSION = 2
 FORMATS = ("JPEG", "PNG", "TIFF", "BMP", "WEBP", "JPEG2000", "GIF", "PPM")
 SUFFIXES = {
     *(".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".tif", ".tiff", ".bmp", ".webp", ".gif"),

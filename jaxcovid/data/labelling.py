@@ -7,7 +7,8 @@ from pathlib import Path
 from jaxcovid import settings
 from jaxcovid.data import classes
 from jaxcovid.data.collections import read_collection
-from jaxcovid.data.manifest import Collection, LeftOut
+from jaxcovid.data.manifest import Collection, LeftOut, split_named
+from jaxcovid.data.tables import composed
 from jaxcovid.errors import InputError
 from jaxcovid.progress import log
 
@@ -26,7 +27,9 @@ def read_labelled(
         _refuse_unused_keys(parts, spec)
     whole, names = Collection(), list(known or ())
     for item, source, part in zip(data, _source_names(data), parts, strict=True):
-        targets = _map(sorted({example.label for example in part.examples}), spec, known)
+        labels = sorted({example.label for example in part.examples})
+        classes.refuse_joined_findings(labels, spec.classes, str(item))
+        targets = _map(labels, spec, known)
         own = sorted(set(targets.values()) - {classes.DROP})
         classes.refuse_near_twins(own, str(item))
         matched = _match(own, names, str(item), spec, known is not None) if names else {}
@@ -42,9 +45,16 @@ def read_labelled(
                 whole.examples.append(
                     example._replace(label=label, source=example.source or source)
                 )
+        whole.origins += [str(collection_folder(item))] * (len(whole.examples) - len(whole.origins))
     if not whole.examples:
         raise InputError("The class mapping drops every image.")
     return whole
+
+
+def collection_folder(item: str | Path) -> Path:
+    """The folder that a DATA argument belongs to, which its sibling splits share."""
+    root = _root(item)
+    return root.parent if split_named(root.name) else root
 
 
 def rest_name(positive: str) -> str:
@@ -58,7 +68,7 @@ def _map(labels: list[str], spec: settings.Data, known: Sequence[str] | None) ->
         # A model's own class names mean themselves, whatever its recipe did with other names.
         if key == classes.OTHERS and known and classes.mapping_key(label, dict.fromkeys(known, "")):
             key = None
-        target = label if key is None else spec.classes[key]
+        target = label if key is None else composed(spec.classes[key])
         if spec.against_rest and target != classes.DROP:
             same = classes.meaning(target) == classes.meaning(spec.against_rest)
             target = spec.against_rest if same else rest_name(spec.against_rest)
@@ -112,12 +122,16 @@ def _refuse_unused_keys(parts: list[Collection], spec: settings.Data) -> None:
 
 def _source_names(data: Sequence[str | Path]) -> list[str]:
     """A name for each argument's images, where several are given and they name no source."""
-    paths = [Path(item).expanduser().resolve() for item in data]
-    # Label files in one folder, such as train.txt and test.txt, are one collection.
-    roots = [p.parent if p.is_file() and p.suffix.lower() != ".zip" else p for p in paths]
+    roots = [_root(item) for item in data]
     counts = collections.Counter(root.name for root in set(roots))
     if len(set(roots)) == 1:
         return [""] * len(data)
     return [
         root.name if counts[root.name] == 1 else f"{root.parent.name}/{root.name}" for root in roots
     ]
+
+
+def _root(item: str | Path) -> Path:
+    path = Path(item).expanduser().resolve()
+    # Label files in one folder, such as train.txt and test.txt, are one collection.
+    return path.parent if path.is_file() and path.suffix.lower() != ".zip" else path

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from jaxcovid.data import tables
+from jaxcovid.errors import InputError
 
 TRAIN, VALIDATION, TEST = SPLITS = ("train", "validation", "test")
 SPLIT_NAMES = {
@@ -32,11 +33,16 @@ class LeftOut(NamedTuple):
 
 @dataclass
 class Collection:
-    """What one DATA argument holds."""
+    """What some DATA arguments hold.
+
+    Attributes:
+        origins: For each example, the folder of its collection, once several are put together.
+    """
 
     examples: list[Example] = field(default_factory=list)
     left_out: list[LeftOut] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    origins: list[str] = field(default_factory=list)
 
 
 def split_named(name: str) -> str:
@@ -46,6 +52,14 @@ def split_named(name: str) -> str:
 
 def write_manifest(path: Path, examples: Iterable[Example]) -> None:
     tables.write_csv(path, [Example._fields, *examples])
+
+
+def read_manifest(path: Path) -> list[Example]:
+    header, *rows = tables.read_rows(path) or [tables.Row(1, [])]
+    columns = [tables.find_column(header, [name], path) for name in Example._fields]
+    if None in columns:
+        raise InputError(f"{path} is damaged: it needs the columns {','.join(Example._fields)}.")
+    return [Example(*map(row.get, columns)) for row in rows]
 
 
 def write_left_out(path: Path, items: Iterable[LeftOut]) -> None:

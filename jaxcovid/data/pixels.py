@@ -1,28 +1,31 @@
 """Files to pixels on all cores, through the cache: each image is decoded once."""
 
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
+from importlib import metadata
+from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
 from PIL import Image
 from threadpoolctl import threadpool_limits
 
-from jaxcovid import progress, threads
-from jaxcovid.data import duplicates, files, images
+from jaxcovid import progress, storage, threads
+from jaxcovid.data import duplicates, files, images, patients
 from jaxcovid.data.cache import KEY_BYTES, Store, content_key
 from jaxcovid.errors import InputError, UnreadableError
 
 File = TypeVar("File")
 Result = TypeVar("Result")
 FILES_PER_TASK = 16
-THUMBNAIL = 16
+THUMBNAIL = 32
 
-# What is known of a file once it has been read. `patient` is a digest of a DICOM file's id.
+# What is known of a file once it has been read. `patient` stands for a DICOM file's id.
 FACTS = np.dtype(
     [
         ("key", np.uint8, KEY_BYTES),
-        ("fingerprint", np.uint8, duplicates.BYTES),
+        ("signature", duplicates.SIGNATURE),
         ("patient", np.uint64),
         ("thumbnail", np.uint8, (THUMBNAIL, THUMBNAIL)),
     ]
@@ -54,7 +57,7 @@ class PixelCache:
 
     def __init__(self, size: int) -> None:
         self.size = size
-        self.name = f"pixels-{size}-v{images.READER_VERSION}"
+        self.name = f"pixels-{size}-{_reader_digest()}"
         self._store = Store(
             self.name, np.dtype([("facts", FACTS), ("pixels", np.uint8, (size, size))])
         )
@@ -100,10 +103,17 @@ class PixelCache:
 
     def _decode(self, key: bytes, content: bytes, path: str) -> np.ndarray:
         pixels, patient = images.decode(content, self.size, path)
-        digest = int.from_bytes(content_key(patient.encode())[:8]) if patient else 0
         thumbnail = np.asarray(
             Image.fromarray(pixels).resize((THUMBNAIL,) * 2, Image.Resampling.BOX)
         )
-        fingerprint = duplicates.fingerprints(pixels[None])[0]
-        facts = (np.frombuffer(key, np.uint8), fingerprint, digest, thumbnail)
+        signature = duplicates.signatures(pixels[None])[0]
+        facts = (np.frombuffer(key, np.uint8), signature, patients.number_for(patient), thumbnail)
         return np.array((facts, pixels), self._store.row)
+
+
+@functools.cache
+def _reader_digest() -> str:
+    """Covers the code that makes a row, so that no change to it is served stale."""
+    modules = ("images", "grey", "dicom", "duplicates", "crops", "patients", "pixels")
+    code = [Path(__file__).with_name(f"{name}.py").read_text("utf-8") for name in modules]
+    return storage.digest(code, [metadata.version(name) for name in ("pillow", "pydicom")])

@@ -32,6 +32,7 @@ def assign_splits(
 
     A given test set is kept whole: images that share a group with it join it if they had no split,
     and are `LEAKED` if they had. A given validation set is topped up if it is under half the size.
+    The fractions are of the images outside a given test set.
     """
     splits = np.array(given, object)
     free, rng = splits == "", np.random.default_rng(seed)
@@ -39,7 +40,8 @@ def assign_splits(
         tied = np.isin(groups, groups[splits == name]) & ~np.isin(splits, (name, TEST, LEAKED))
         splits[tied] = np.where(free[tied] | (name == VALIDATION), name, LEAKED)
     splits[np.isin(groups, groups[splits == TRAIN])] = TRAIN
-    sizes = np.bincount(labels)
+    # A given test set may be most of the data, and must not swell the validation set.
+    sizes = np.bincount(labels, ~np.isin(splits, (TEST, LEAKED)))
     # Where no test set is given, the given training images must supply one.
     pool = free if TEST in splits else np.ones_like(free)
     for name, wanted, sources in (

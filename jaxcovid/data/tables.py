@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+import unicodedata
 import zipfile
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -36,13 +37,18 @@ def read_text(path: str | Path) -> str:
 def read_rows(path: str | Path) -> list[Row]:
     """The rows that are not empty, with the space around each cell removed."""
     rows = _read_xlsx(path) if str(path).lower().endswith(".xlsx") else _read_csv(path)
-    cleaned = (Row(line, [_plain(cell) for cell in cells]) for line, cells in rows)
+    cleaned = (Row(line, [unguarded(cell.strip()) for cell in cells]) for line, cells in rows)
     return [row for row in cleaned if any(row.cells)]
+
+
+def composed(name: str) -> str:
+    """A name in one Unicode form. macOS writes an accent apart from its letter; others do not."""
+    return unicodedata.normalize("NFC", name)
 
 
 def column_key(name: str) -> str:
     """A heading without its case, spaces and punctuation."""
-    return "".join(filter(str.isalnum, name.casefold()))
+    return "".join(filter(str.isalnum, composed(name.casefold())))
 
 
 def find_column(header: Row, names: Sequence[str], path: str | Path) -> int | None:
@@ -70,8 +76,8 @@ def write_csv(path: Path, rows: Iterable[Sequence[Any]]) -> None:
     storage.write_text(path, to_csv(rows))
 
 
-def _plain(cell: str) -> str:
-    cell = cell.strip()
+def unguarded(cell: str) -> str:
+    """A cell without the apostrophe that `to_csv` gives a formula."""
     return cell[1:] if cell.startswith("'") and FORMULA.match(cell) else cell
 
 

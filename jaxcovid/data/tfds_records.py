@@ -93,12 +93,15 @@ def write_tfds(
     Builder.name = name
     tfds.core.utils.gcs_utils._is_gcs_disabled = True  # it would ask Google for a set of this name
     builder = Builder(data_dir=folder, file_format="array_record")
-    if builder.is_prepared():
-        raise InputError(f"{builder.data_dir} exists. Choose another name, or delete it.")
+    target = Path(builder.data_dir)
+    if target.is_dir() and not target.is_symlink() and not any(target.iterdir()):
+        target.rmdir()  # TFDS would take it for a finished data set, and write nothing
+    if os.path.lexists(target):
+        raise InputError(f"{target} exists. Choose another name, or delete it.")
     builder.download_and_prepare(
         download_config=tfds.download.DownloadConfig(try_download_gcs=False)
     )
-    return Path(builder.data_dir)
+    return target
 
 
 @functools.cache

@@ -45,25 +45,22 @@ def from_probabilities(
     )
     auroc, auprc = areas.transpose(1, 2, 0)
     total = weights.sum(1)
-    count, confidence, right = reliability(labels, probabilities, weights)
+    top = probabilities.argmax(1) == labels, probabilities.max(1)
     overall = {
         "auroc": _mean_of_defined(auroc),
         "auprc": _mean_of_defined(auprc),
         "log_loss": weights @ -np.log(probabilities[truth].clip(SMALLEST_PROBABILITY)) / total,
         "brier": weights @ np.square(probabilities - truth).sum(1) / total,
-        "calibration_error": np.nansum(count * np.abs(right - confidence), axis=1) / total,
+        "calibration_error": _calibration_error(*top, weights),
     }
-    return overall, {"auroc": auroc, "auprc": auprc}
-
-
-def reliability(
-    labels: np.ndarray, probabilities: np.ndarray, weights: np.ndarray
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The count, mean confidence and accuracy in equal-width bins of the top probability."""
-    confidence, right = probabilities.max(1), probabilities.argmax(1) == labels
-    bins = np.minimum((confidence * CALIBRATION_BINS).astype(int), CALIBRATION_BINS - 1)
-    count, *sums = (_totals(bins, CALIBRATION_BINS, weights * v) for v in (1, confidence, right))
-    return count, _ratio(sums[0], count), _ratio(sums[1], count)
+    errors = [_calibration_error(*p, weights) for p in zip(truth.T, probabilities.T, strict=True)]
+    return overall, {
+        "auroc": auroc,
+        "auprc": auprc,
+        "prevalence": weights @ truth / total[:, None],
+        "mean_probability": weights @ probabilities / total[:, None],
+        "calibration_error": np.transpose(errors),
+    }
 
 
 def positives_found(
@@ -75,6 +72,14 @@ def positives_found(
     ordered = weights[:, order]
     true, called = (np.cumsum(w, axis=1)[:, ends] for w in (ordered * positive[order], ordered))
     return np.pad(true, ((0, 0), (1, 0))), np.pad(called - true, ((0, 0), (1, 0)))
+
+
+def _calibration_error(
+    happened: np.ndarray, probability: np.ndarray, weights: np.ndarray
+) -> np.ndarray:
+    bins = np.minimum((probability * CALIBRATION_BINS).astype(int), CALIBRATION_BINS - 1)
+    gaps = _totals(bins, CALIBRATION_BINS, weights * (happened - probability))
+    return np.abs(gaps).sum(1) / weights.sum(1)
 
 
 def _areas(positive: np.ndarray, scores: np.ndarray, weights: np.ndarray) -> list[np.ndarray]:

@@ -1,5 +1,6 @@
 """Classifiers' scores as people save them, read into one array."""
 
+import dataclasses
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from jaxcovid.data import tables
+from jaxcovid.data.collections.label_table import HEADINGS, known_patient
 from jaxcovid.errors import InputError
 
 ID_HEADINGS = ("path", "id", "imageid", "sampleid", "filename", "file", "image", "sample", "name")
@@ -21,10 +23,14 @@ LABEL_HEADINGS = (
     "trueclass",
     "class",
 )
-# Index columns that pandas and spreadsheets add, and columns that are not scores.
-IGNORED = re.compile(
-    r"|unnamed\d*|index|level0|prediction|predicted|pred|ypred|error|patient|source|split"
-)
+PATIENT_HEADINGS, COPY_HEADINGS = HEADINGS["patient"], ("copygroup",)
+# What pandas, R and spreadsheets head a table's index with.
+INDEX = re.compile(r"|unnamed\d*|index|level0")
+NOT_SCORES = {
+    *("prediction", "predicted", "pred", "ypred", "error", "source", "split"),
+    *PATIENT_HEADINGS,
+    *COPY_HEADINGS,
+}
 WIDE = re.compile(r"(.+?)[_ .-]class[_ ]?(.+)", re.IGNORECASE)
 CLASS_PREFIX = re.compile(r"(?:p|prob|score)_|class[_ ]?(?=\d+$)", re.IGNORECASE)
 MAX_TITLE_ROWS = 10
@@ -32,13 +38,21 @@ MAX_TITLE_ROWS = 10
 
 @dataclass(frozen=True)
 class ScoreFile:
-    """What one file holds. `classes` is None where its columns have no names."""
+    """What one file holds. `classes` is None where its columns have no names.
+
+    Attributes:
+        by_index: `ids` come from the table's index, which may only count its rows.
+        patients, copies: Rows that share a value of either are not independent.
+    """
 
     path: Path
     members: dict[str, np.ndarray]
     classes: list[str] | None = None
     ids: list[str] | None = None
     labels: list[str] | None = None
+    by_index: bool = False
+    patients: list[str] | None = None
+    copies: list[str] | None = None
 
 
 def read_score_file(path: Path) -> ScoreFile:
@@ -64,10 +78,11 @@ def read_labels(path: Path) -> ScoreFile:
         table = tables.read_rows(path)
         for start, header in enumerate(table[:MAX_TITLE_ROWS]):
             if (column := tables.find_column(header, LABEL_HEADINGS, path)) is not None:
-                body = table[start + 1 :]
-                ids = _column(body, tables.find_column(header, ID_HEADINGS, path))
-                return ScoreFile(path, {}, None, ids, _column(body, column))
-        rows = [row.cells for row in _trimmed(table)]
+                return _with_columns(path, header, table[start + 1 :], column)
+        table = _trimmed(table)
+        rows = [row.cells for row in table]
+        if rows and len(rows[0]) == 2 and INDEX.fullmatch(tables.column_key(rows[0][0])):
+            return _with_columns(path, table[0], table[1:], 1)  # a pandas Series, under any name
     if all(len(row) == 1 for row in rows):
         return ScoreFile(path, {}, labels=[row[0] for row in rows])
     values = [[_number(cell) for cell in row] for row in rows]
@@ -99,14 +114,15 @@ def _read_table(path: Path) -> ScoreFile:
         column: name
         for column, name in enumerate(header.cells)
         if column not in (id_column, label_column)
-        and not IGNORED.fullmatch(tables.column_key(name))
+        and not INDEX.fullmatch(tables.column_key(name))
+        and tables.column_key(name) not in NOT_SCORES
     }
     wide = {column: match for column, name in named.items() if (match := WIDE.fullmatch(name))}
     members: dict[str, dict[str, int]] = {}
     for column in wide or named:
         member, name = wide[column].groups() if wide else (path.stem, named[column])
         prefix = CLASS_PREFIX.match(name)
-        name = name[prefix.end() :] if prefix else name
+        name = tables.composed(name[prefix.end() :] if prefix else name)
         if members.setdefault(member, {}).setdefault(name, column) != column:
             raise InputError(f"{path} has two columns named {named[column]!r}.")
     if not members:
@@ -121,7 +137,31 @@ def _read_table(path: Path) -> ScoreFile:
     scores = {
         m: _scores(body, [columns[c] for c in classes], path) for m, columns in members.items()
     }
-    return ScoreFile(path, scores, classes, _column(body, id_column), _column(body, label_column))
+    described = _with_columns(path, header, body, label_column)
+    return dataclasses.replace(described, members=scores, classes=classes)
+
+
+def _with_columns(
+    path: Path, header: tables.Row, body: list[tables.Row], label_column: int | None
+) -> ScoreFile:
+    """All that a table says of its rows, but for their scores."""
+    ids, patients, copies = (
+        _column(body, tables.find_column(header, headings, path))
+        for headings in (ID_HEADINGS, PATIENT_HEADINGS, COPY_HEADINGS)
+    )
+    # Each time that pandas reads and saves a table it puts a new index before the older ones.
+    keys = enumerate(map(tables.column_key, header.cells))
+    indices = [_column(body, column) for column, key in keys if INDEX.fullmatch(key)]
+    index = next((own for own in reversed(indices) if own and all(own)), None)
+    return ScoreFile(
+        path,
+        {},
+        ids=ids or index,
+        labels=_column(body, label_column),
+        by_index=not ids and bool(index),
+        patients=patients and list(map(known_patient, patients)),
+        copies=copies,
+    )
 
 
 def _is_header(rows: list[tables.Row]) -> bool:

@@ -6,13 +6,16 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from jaxcovid.data import tables
 from jaxcovid.data.manifest import split_named
+from jaxcovid.data.splits import join_groups
 from jaxcovid.errors import InputError
 from jaxcovid.evaluation.score_files import ScoreFile, read_labels, read_score_file
+from jaxcovid.progress import log
 
 SUFFIXES = (*tables.SUFFIXES, ".npy")
 
@@ -24,6 +27,8 @@ class ScoreSet:
     scores: np.ndarray  # [members, samples, classes]
     labels: np.ndarray
     ids: list[str] | None
+    patients: list[str]  # "" where unknown
+    groups: np.ndarray  # rows with one number are a patient's, or copies
 
 
 def read_score_set(paths: Sequence[Path], labels: Path | None = None) -> ScoreSet:
@@ -37,7 +42,9 @@ def read_score_set(paths: Sequence[Path], labels: Path | None = None) -> ScoreSe
         raise InputError(f"No score files (.csv, .npy) in: {', '.join(map(str, paths))}.")
     parts = [read_score_file(file) for file in found]
     classes = _common_classes(parts)
-    parts = _in_one_order([*parts, *([read_labels(labels)] if labels else [])])
+    if labels:
+        parts.append(_without_heading(read_labels(labels), parts[0]))
+    parts = _in_one_order(_without_row_numbers(parts))
     # A labels file overrides the columns in the score files, which must otherwise agree.
     sources = [part for part in (parts[-1:] if labels else parts) if part.labels is not None]
     if not sources:
@@ -59,7 +66,9 @@ def read_score_set(paths: Sequence[Path], labels: Path | None = None) -> ScoreSe
     if len(members) < names.total():
         raise InputError(f"The member {names.most_common(1)[0][0]!r} is given twice.")
     scores = np.stack(list(members.values())).clip(0, 1).astype(float)
-    return ScoreSet(list(members), classes, scores, indices[0], parts[0].ids)
+    patients, copies = (_agreed(parts, key, len(indices[0])) for key in ("patients", "copies"))
+    groups = join_groups(join_groups(np.arange(len(copies)), copies), patients)
+    return ScoreSet(list(members), classes, scores, indices[0], parts[0].ids, patients, groups)
 
 
 def align_for_fitting(fitting: ScoreSet, data: ScoreSet) -> ScoreSet:
@@ -80,6 +89,11 @@ def align_for_fitting(fitting: ScoreSet, data: ScoreSet) -> ScoreSet:
         raise InputError(
             f"{shared:,} samples are in both the --fit files and the scored ones, which would inflate "
             "the fitted rules. Remove them, or leave out --fit to cross-fit."
+        )
+    if both := set(fitting.patients) & set(data.patients) - {""}:
+        raise InputError(
+            f"{len(both):,} patients are in both the --fit files and the scored ones, which would "
+            "inflate the fitted rules. Remove them, or leave out --fit to cross-fit."
         )
     return dataclasses.replace(fitting, scores=scores, labels=np.argsort(columns)[fitting.labels])
 
@@ -127,9 +141,58 @@ def _common_classes(parts: list[ScoreFile]) -> list[str]:
     return own[0]
 
 
+def _without_heading(labels: ScoreFile, scores: ScoreFile) -> ScoreFile:
+    """pandas heads a lone column with its name, or else with 0, which looks like a label."""
+    cells = labels.labels or [""]
+    one_more = labels.ids is None and len(cells) == _length(scores) + 1
+    if not one_more or (cells[0] != "0" and cells[0] in cells[1:]):
+        return labels
+    log.info("The first line of %s, %r, is taken for its heading.", labels.path, cells[0])
+    return dataclasses.replace(labels, labels=cells[1:])
+
+
+def _without_row_numbers(parts: list[ScoreFile]) -> list[ScoreFile]:
+    """Take away the indices that cannot join the files, and only count or repeat their rows."""
+    with_ids = [part for part in parts if part.ids is not None]
+    agree = len({frozenset(part.ids or ()) for part in with_ids}) == 1
+    identical = all(part.ids == with_ids[0].ids for part in with_ids)
+
+    def is_telling(part: ScoreFile) -> bool:
+        ids = part.ids or []
+        if _counts_rows(ids):
+            # The labels of a whole data set may serve the scores of a part of it.
+            return agree or (not part.members and len(ids) > _length(parts[0]))
+        return not identical or len(set(ids)) == len(ids)
+
+    return [
+        dataclasses.replace(part, ids=None) if part.by_index and not is_telling(part) else part
+        for part in parts
+    ]
+
+
+def _counts_rows(ids: list[str]) -> bool:
+    return any(ids == [str(n) for n in range(start, start + len(ids))] for start in (0, 1))
+
+
+def _is_shuffled(ids: list[str]) -> bool:
+    return not _counts_rows(ids) and _counts_rows(sorted(ids, key=lambda own: (len(own), own)))
+
+
+def _length(part: ScoreFile) -> int:
+    return len(next(iter(part.members.values()), part.labels or ()))
+
+
+def _agreed(parts: list[ScoreFile], column: str, length: int) -> list[str]:
+    sources = [part for part in parts if getattr(part, column)]
+    for part in sources:
+        if getattr(part, column) != getattr(sources[0], column):
+            raise InputError(f"{part.path} and {sources[0].path} disagree on the {column}.")
+    return getattr(sources[0], column) if sources else [""] * length
+
+
 def _in_one_order(parts: list[ScoreFile]) -> list[ScoreFile]:
     """Put rows in the first file's order of ids. Files with no ids are taken as they come."""
-    lengths = [len(next(iter(part.members.values()), part.labels or ())) for part in parts]
+    lengths = list(map(_length, parts))
     with_ids = [part for part in parts if part.ids is not None]
     order = with_ids[0].ids or [] if with_ids else []
     for part in with_ids:
@@ -141,9 +204,11 @@ def _in_one_order(parts: list[ScoreFile]) -> list[ScoreFile]:
             raise InputError(
                 f"{part.path} and {with_ids[0].path} differ in {len(odd)} ids, such as {min(odd)!r}."
             )
-        if part.ids != order and len(with_ids) < len(parts):
+        shuffled = part.by_index and _is_shuffled(part.ids or [])
+        if (part.ids != order or shuffled) and len(with_ids) < len(parts):
             raise InputError(
-                "Some files have ids in different orders, and others none. Add ids to all."
+                f"The rows of {part.path} are in an order of their own, and another file has no "
+                "ids or index to join them by. Add ids to all."
             )
     for part, length in zip(parts, lengths, strict=True):
         if length != lengths[0] and len(with_ids) < len(parts):
@@ -156,12 +221,13 @@ def _in_one_order(parts: list[ScoreFile]) -> list[ScoreFile]:
 def _reordered(part: ScoreFile, order: list[str]) -> ScoreFile:
     position = {name: row for row, name in enumerate(part.ids or ())}
     rows = [position[name] for name in order]
-    return dataclasses.replace(
-        part,
-        members={name: scores[rows] for name, scores in part.members.items()},
-        ids=order,
-        labels=part.labels and [part.labels[row] for row in rows],
-    )
+    columns: dict[str, Any] = {
+        key: [cells[row] for row in rows]
+        for key in ("ids", "labels", "patients", "copies")
+        if (cells := getattr(part, key))
+    }
+    members = {name: scores[rows] for name, scores in part.members.items()}
+    return dataclasses.replace(part, members=members, **columns)
 
 
 def _label_indices(part: ScoreFile, classes: list[str]) -> np.ndarray:
@@ -170,9 +236,8 @@ def _label_indices(part: ScoreFile, classes: list[str]) -> np.ndarray:
     index = (folded if len(folded) == len(index) else {}) | index
     result = {}
     for label in dict.fromkeys(part.labels or ()):
-        known = [
-            index[key] for key in (label, label.casefold(), _as_integer(label)) if key in index
-        ]
+        name = tables.composed(label)
+        known = [index[key] for key in (name, name.casefold(), _as_integer(name)) if key in index]
         if not known:
             raise InputError(
                 f"{part.path} has the label {label!r}, which is none of the classes: "

@@ -1,68 +1,108 @@
 """How far a classifier gets without seeing the lungs, and what that says of the data."""
 
-from typing import Any
+import statistics
+from typing import Any, NamedTuple
 
 import numpy as np
 from threadpoolctl import threadpool_limits
 
 from jaxcovid.data.dataset import Dataset
-from jaxcovid.evaluation.uncertainty import wilson_interval
+from jaxcovid.evaluation import metrics
+from jaxcovid.evaluation.uncertainty import auroc_interval
 
-# The share of the way from guessing to a perfect score at which a shortcut is called plain.
-STRONG, SOME = 0.5, 0.15
+# The AUROC from which a shortcut is called plain, and that from which it is worth a word.
+STRONG, SOME = 0.75, 0.575
 MAX_TRAINING_IMAGES = 20_000
+SIDE = 16
+
+
+class Finding(NamedTuple):
+    """How well one view tells one class from the rest."""
+
+    auroc: float
+    low: float
+    high: float
+    name: str
 
 
 def shortcut_baselines(dataset: Dataset, train: np.ndarray, test: np.ndarray) -> dict[str, Any]:
-    """Test accuracy of gradient boosting on an 8 x 8 thumbnail, and on the outer eighth alone."""
-    from sklearn.ensemble import HistGradientBoostingClassifier
+    """Test results of gradient boosting on an 8 x 8 thumbnail, and on the outer eighth alone.
 
-    labels, small = dataset.labels, dataset.facts["thumbnail"]
+    The verdict goes by AUROC, which the sizes of the classes do not move.
+    """
     train = np.random.default_rng(0).permutation(train)[:MAX_TRAINING_IMAGES]
-    side = small.shape[1]
-    border = np.ones((side, side), bool)
-    border[side // 8 : -side // 8, side // 8 : -side // 8] = False
-    views = {
-        "thumbnail": small.reshape(-1, 8, side // 8, 8, side // 8).mean((2, 4)).reshape(-1, 64),
-        "border": small[:, border],
-    }
-    result: dict[str, Any] = {}
-    for name, features in views.items():
-        model = HistGradientBoostingClassifier(
-            learning_rate=0.2,
-            max_iter=60,
-            max_bins=63,
-            min_samples_leaf=int(np.clip(len(train) // 20, 1, 20)),
-            early_stopping=False,
-            random_state=0,
-        )
-        # OpenMP's threads spin while they wait, which stalls them beside other work.
-        with threadpool_limits(1, "openmp"):
-            model.fit(features[train], labels[train])
-            result[name] = float(model.score(features[test], labels[test]))
-    result["guess"] = float(np.bincount(labels[test]).max() / len(test))
-    best = max(result["thumbnail"], result["border"])
-    beats_guessing = wilson_interval(best, len(test))[0] > result["guess"]
-    result["strength"] = _strength(best, result["guess"]) if beats_guessing else "none"
-    result["verdict"] = _verdict(result, len(test))
+    labels, groups = dataset.labels[test], dataset.groups()[test]
+    result: dict[str, Any] = {"guess": float(np.bincount(labels).max() / len(test))}
+    # Each class in each view is one more chance of a false alarm.
+    tried = 2 * (len(dataset.classes) if len(dataset.classes) > 2 else 1)
+    z, findings = statistics.NormalDist().inv_cdf(1 - 0.025 / tried), []
+    for view, features in _views(dataset.facts["thumbnail"]).items():
+        scores = np.zeros((len(test), len(dataset.classes)))
+        known = dataset.labels[train]
+        scores[:, np.unique(known)] = _boost(features[train], known, features[test])
+        overall, by_class = metrics.from_probabilities(labels, scores, np.ones((1, len(test))))
+        result[view] = float(np.mean(scores.argmax(1) == labels))
+        result[f"{view}_auroc"] = float(overall["auroc"][0]) if len(set(labels)) > 1 else None
+        for label, area in enumerate(by_class["auroc"][0].tolist()):
+            if not np.isnan(area):
+                sizes = len(set(groups[labels == label])), len(set(groups[labels != label]))
+                low, high = auroc_interval(area, *sizes, z)[0], auroc_interval(area, *sizes)[1]
+                findings.append(Finding(area, low, high, dataset.classes[label]))
+    sure = max((own for own in findings if own.low > 0.5 and own.auroc >= SOME), default=None)
+    if sure:
+        result["strength"] = "strong" if sure.auroc >= STRONG else "some"
+    else:
+        ruled_out = findings and all(own.high < STRONG for own in findings)
+        result["strength"] = "none" if ruled_out else "unknown"
+    result["verdict"] = _verdict(result, len(test), sure if len(dataset.classes) > 2 else None)
     return result
 
 
-def _strength(best: float, guess: float) -> str:
-    gained = (best - guess) / (1 - guess)
-    return "strong" if gained >= STRONG else "some" if gained >= SOME else "none"
+def _views(thumbnails: np.ndarray) -> dict[str, np.ndarray]:
+    def reduced(side: int) -> np.ndarray:
+        step = thumbnails.shape[1] // side
+        return thumbnails.reshape(-1, side, step, side, step).mean((2, 4), dtype=np.float32)
+
+    border = np.ones((SIDE, SIDE), bool)
+    border[SIDE // 8 : -SIDE // 8, SIDE // 8 : -SIDE // 8] = False
+    return {"thumbnail": reduced(8).reshape(-1, 64), "border": reduced(SIDE)[:, border]}
 
 
-def _verdict(result: dict[str, Any], images: int) -> str:
+def _boost(features: np.ndarray, labels: np.ndarray, others: np.ndarray) -> np.ndarray:
+    from sklearn.ensemble import HistGradientBoostingClassifier
+
+    model = HistGradientBoostingClassifier(
+        learning_rate=0.2,
+        max_iter=60,
+        max_bins=63,
+        min_samples_leaf=int(np.clip(len(labels) // 20, 1, 20)),
+        early_stopping=False,
+        random_state=0,
+    )
+    # OpenMP's threads spin while they wait, which stalls them beside other work.
+    with threadpool_limits(1, "openmp"):
+        return model.fit(features, labels).predict_proba(others)
+
+
+def _verdict(result: dict[str, Any], images: int, plainest: Finding | None) -> str:
+    if result["thumbnail_auroc"] is None:
+        return "The test images are all of one class, so they cannot show a shortcut."
     facts = (
-        f"An 8 x 8 thumbnail scores {result['thumbnail']:.1%} and the border alone "
-        f"{result['border']:.1%}, where guessing scores {result['guess']:.1%}"
+        f"An 8 x 8 thumbnail has an AUROC of {result['thumbnail_auroc']:.2f} and the border alone "
+        f"{result['border_auroc']:.2f}, where guessing has 0.50"
+    )
+    which = (
+        f"the class away ({plainest.auroc:.2f} for {plainest.name})"
+        if plainest
+        else "the class away"
     )
     meanings = {
-        "strong": "framing, exposure or gross shape gives the class away, so high accuracy on "
-        "this data is no evidence that a model sees disease",
-        "some": "framing, exposure or gross shape partly gives the class away, so some of a "
-        "model's accuracy may not come from disease",
+        "strong": f"framing, exposure or gross shape gives {which}, so high accuracy on this data "
+        "is no evidence that a model sees disease",
+        "some": f"framing, exposure or gross shape partly gives {which}, so some of a model's "
+        "accuracy may not come from disease",
         "none": f"{images:,} test images show no such shortcut, though subtler ones may remain",
+        "unknown": f"with {images:,} test images, too few are of each class to tell whether there "
+        "is a shortcut",
     }
     return f"{facts}: {meanings[result['strength']]}."

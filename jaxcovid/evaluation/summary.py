@@ -10,6 +10,8 @@ from jaxcovid.evaluation import metrics, uncertainty
 
 Json = dict[str, Any]
 SIGNIFICANT = 0.05
+# Classes are uneven if the largest is more than this many times the smallest.
+UNEVEN = 2
 
 
 @dataclass(frozen=True)
@@ -63,17 +65,12 @@ def summarise(outcome: Outcome, seed: int = 0) -> Json:
         name: {"images": int((labels == index).sum())} for index, name in enumerate(outcome.classes)
     }
     for key, value in values.items():
-        among = _denominator(key, outcome)
-        if np.isnan(value):
-            interval = None
-        elif among is None:
-            interval = uncertainty.percentile_interval(replicates[key])
-        else:
-            interval = uncertainty.share_interval(replicates[key], value, outcome.groups[among])
         entry = result["per_class"][key[1]] if len(key) > 1 else result
+        interval = None if np.isnan(value) else _interval(key, values, replicates[key], outcome)
         entry |= {key[0]: None if np.isnan(value) else value, f"{key[0]}_interval": interval}
     # The same draws as in the table of rules, so that the two show one interval.
-    result |= accuracy_of(outcome.predicted == labels, outcome.groups, seed)
+    result |= _accuracies(outcome, outcome.predicted, seed)
+    result |= against_guessing(outcome, result)
     counts = metrics.confusion(labels, outcome.predicted, count, np.ones((1, len(labels))))
     result["confusion"] = counts[0].astype(int).tolist()
     result |= compare(outcome, seed)
@@ -85,15 +82,25 @@ def summarise(outcome: Outcome, seed: int = 0) -> Json:
 
 
 def compare(outcome: Outcome, seed: int = 0) -> Json:
-    """`members` and `rules`, each with its accuracy and interval."""
+    """`members` and `rules`, each with its accuracy and balanced accuracy, and their intervals."""
     sides = {"members": outcome.members, "rules": outcome.rules}
-    return {
-        side: {
-            name: accuracy_of(called == outcome.labels, outcome.groups, seed)
-            for name, called in decisions.items()
-        }
+    sizes = np.unique(outcome.labels, return_counts=True)[1]
+    return {"uneven": bool(sizes.max() > UNEVEN * sizes.min())} | {
+        side: {name: _accuracies(outcome, called, seed) for name, called in decisions.items()}
         for side, decisions in sides.items()
     }
+
+
+def against_guessing(outcome: Outcome, accuracies: Json) -> Json:
+    """What always answering the commonest class scores, and whether the model is surely better."""
+    present, sizes = np.unique(outcome.labels, return_counts=True)
+    guess = {
+        "class": outcome.classes[present[sizes.argmax()]],
+        "accuracy": float(sizes.max() / sizes.sum()),
+        "balanced_accuracy": 1 / len(present),
+    }
+    better = accuracies["balanced_accuracy_interval"][0] > 1 / len(present)
+    return {"guess": guess, "beats_guessing": better if len(present) > 1 else None}
 
 
 def accuracy_of(right: np.ndarray, groups: np.ndarray, seed: int = 0) -> Json:
@@ -119,7 +126,7 @@ def by_source(outcome: Outcome, sources: np.ndarray) -> Json:
                 "images": int(own.sum()),
                 **accuracy_of(right[own], outcome.groups[own]),
                 "called": dict(zip(outcome.classes, called.tolist(), strict=True)),
-            }
+            } | ({"accuracy_interval": None} if own.sum() == 1 else {})
         overall = accuracy_of(right[rows], outcome.groups[rows])
         result[source or "unknown"] = {"images": int(rows.sum()), **overall, "classes": classes}
     return result
@@ -135,9 +142,15 @@ def paired_test(outcome: Outcome, rule: str, name: str, other: np.ndarray) -> Js
     }
 
 
+def is_worse(test: Json) -> bool:
+    return test["gained"] < test["lost"] and test["p_value"] < SIGNIFICANT
+
+
 def fusion_verdict(rule: str, test: Json) -> str:
     counts = f"{test['gained']} gained, {test['lost']} lost, p = {test['p_value']:.2g}"
     best = f"the best member, {test['against']}"
+    if is_worse(test):
+        return f"Fusion ({rule}) is worse than {best} ({counts})."
     if test["gained"] <= test["lost"]:
         return f"Fusion ({rule}) does not beat {best} ({counts})."
     if test["p_value"] >= SIGNIFICANT:
@@ -155,16 +168,58 @@ def _paired_tests(outcome: Outcome, members: Json) -> list[Json]:
     return [paired_test(outcome, outcome.rule, *rival) for rival in rivals]
 
 
-def _denominator(key: tuple[str, ...], outcome: Outcome) -> np.ndarray | None:
-    """The images that a metric is a share of, if it is a plain share."""
+def _accuracies(outcome: Outcome, called: np.ndarray, seed: int) -> Json:
+    right = called == outcome.labels
+    by_class = [
+        accuracy_of(right[rows], outcome.groups[rows], seed)
+        for rows in (outcome.labels == label for label in np.unique(outcome.labels))
+    ]
+    shares, intervals = (
+        [own[key] for own in by_class] for key in ("accuracy", "accuracy_interval")
+    )
+    # A bootstrap of all the images would often miss a rare class altogether.
+    return accuracy_of(right, outcome.groups, seed) | {
+        "balanced_accuracy": float(np.mean(shares)),
+        "balanced_accuracy_interval": uncertainty.interval_of_mean(shares, intervals),
+    }
+
+
+def _interval(
+    key: tuple[str, ...], values: dict[Any, float], replicates: np.ndarray, outcome: Outcome
+) -> uncertainty.Interval:
+    """The bootstrap's, widened wherever few images or no errors would make it too sure."""
+    bootstrap = uncertainty.percentile_interval(replicates)
     if len(key) == 1:
+        areas = [(key[0], name) for name in outcome.classes if key[0] in ("auroc", "auprc")]
+        bounds = [
+            _area_interval(own, values, outcome) for own in areas if not np.isnan(values[own])
+        ]
+        return uncertainty.widest(bootstrap, np.mean(bounds, axis=0).tolist() if bounds else None)
+    index, value = outcome.classes.index(key[1]), values[key]
+    actual, called = outcome.labels == index, outcome.predicted == index
+    if actual.sum() == 1:
         return None
-    index = outcome.classes.index(key[1])
-    return {
-        "precision": outcome.predicted == index,
-        "sensitivity": outcome.labels == index,
-        "specificity": outcome.labels != index,
-    }.get(key[0])
+    if key[0] in ("auroc", "auprc"):
+        return uncertainty.widest(bootstrap, _area_interval(key, values, outcome))
+    if key[0] == "f1":
+        # It rises with the share of true positives among the images that are either.
+        groups = outcome.groups[actual | called]
+        shares = uncertainty.share_interval(
+            replicates / (2 - replicates), value / (2 - value), groups
+        )
+        return shares and [2 * share / (1 + share) for share in shares]
+    among = {"precision": called, "sensitivity": actual, "specificity": ~actual}.get(key[0])
+    if among is None:
+        return bootstrap
+    return uncertainty.share_interval(replicates, value, outcome.groups[among])
+
+
+def _area_interval(key: tuple[str, ...], values: dict[Any, float], outcome: Outcome) -> list[float]:
+    actual = outcome.labels == outcome.classes.index(key[1])
+    positives, negatives = (len(np.unique(outcome.groups[rows])) for rows in (actual, ~actual))
+    if key[0] == "auroc":
+        return uncertainty.auroc_interval(values[key], positives, negatives)
+    return uncertainty.wilson_interval(values[key], positives)
 
 
 def _bootstrap(

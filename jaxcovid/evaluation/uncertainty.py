@@ -46,6 +46,30 @@ def wilson_interval(share: float, trials: float) -> list[float]:
     return [min(max(low, 0.0), share), max(min(high, 1.0), share)]
 
 
+def auroc_interval(area: float, positives: int, negatives: int, z: float = Z) -> list[float]:
+    """The areas that lie within `z` of their own standard errors of this one (Newcombe 2006).
+
+    Like Wilson's interval, it does not shrink to a point at a perfect score.
+    """
+    areas = np.append(np.linspace(0, 1, 10_001), area)
+    spread = (1 - areas) / (2 - areas) + areas / (1 + areas)
+    variance = areas * (1 - areas) * (1 + ((positives + negatives) / 2 - 1) * spread)
+    near = areas[np.square(areas - area) * positives * negatives <= z**2 * variance]
+    return [float(near.min()), float(near.max())]
+
+
+def interval_of_mean(values: list[float], intervals: list[list[float]]) -> list[float]:
+    """For the mean of independent estimates, from their own intervals (Zou's MOVER)."""
+    reach = np.sqrt(np.square(np.array(intervals).T - values).sum(1)) / len(values)
+    return [float(np.mean(values) - reach[0]), float(np.mean(values) + reach[1])]
+
+
+def widest(first: Interval, second: Interval) -> Interval:
+    if first is None or second is None:
+        return first or second
+    return [min(first[0], second[0]), max(first[1], second[1])]
+
+
 def share_interval(replicates: np.ndarray, share: float, groups: np.ndarray) -> Interval:
     """For a share of the images in `groups`: the bootstrap's interval, widened to Wilson's.
 
@@ -55,8 +79,8 @@ def share_interval(replicates: np.ndarray, share: float, groups: np.ndarray) -> 
     bootstrap = percentile_interval(replicates)
     if bootstrap is None or not len(groups):
         return None
-    wilson = wilson_interval(share, len(groups) if 0 < share < 1 else len(np.unique(groups)))
-    return [min(bootstrap[0], wilson[0]), max(bootstrap[1], wilson[1])]
+    trials = len(groups) if 0 < share < 1 else len(np.unique(groups))
+    return widest(bootstrap, wilson_interval(share, trials))
 
 
 def paired_p_value(first_right: np.ndarray, second_right: np.ndarray, groups: np.ndarray) -> float:

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxcovid.fusion.checks import checked
 from jaxcovid.fusion.compiler import fold
 
 # The Gompertz rank of a score of 0, which a class outside a member's top k also gets.
@@ -15,33 +16,39 @@ WORST_RANK = 1 - math.exp(-1)
 MAX_COMPARED = 12
 
 
+@checked
 @jax.jit
 def mean(scores: Any) -> jax.Array:
     return fold(jnp.add, scores * 1.0) / len(scores)
 
 
+@checked
 @jax.jit
 def weighted_mean(scores: Any, weights: Any) -> jax.Array:
     weights = jnp.asarray(weights)
     return fold(jnp.add, (scores.T * (weights / weights.sum())).T)
 
 
+@checked
 @jax.jit
 def product(scores: Any) -> jax.Array:
     """The product's n-th root, which ranks the classes alike and does not underflow."""
     return jnp.exp(mean(jnp.log(scores)))
 
 
+@checked
 @jax.jit
 def maximum(scores: Any) -> jax.Array:
     return fold(jnp.maximum, scores)
 
 
+@checked
 @jax.jit
 def minimum(scores: Any) -> jax.Array:
     return fold(jnp.minimum, scores)
 
 
+@checked
 @jax.jit
 def median(scores: Any) -> jax.Array:
     if len(scores) > MAX_COMPARED:
@@ -54,6 +61,7 @@ def median(scores: Any) -> jax.Array:
     return (rows[(len(rows) - 1) // 2] + rows[len(rows) // 2]) / 2
 
 
+@checked
 @jax.jit
 def majority_vote(scores: Any) -> jax.Array:
     """Each class's share of the votes. A member whose top classes tie splits its vote."""
@@ -61,6 +69,7 @@ def majority_vote(scores: Any) -> jax.Array:
     return mean(top / top.sum(-1, keepdims=True))
 
 
+@checked
 @functools.partial(jax.jit, static_argnames="top_k")
 def gompertz(scores: Any, *, top_k: int = 2) -> jax.Array:
     """Gompertz fuzzy rank (Kundu et al. 2021), turned so that higher is better.
@@ -81,6 +90,7 @@ def _in_top(scores: jax.Array, count: int) -> jax.Array:
     return functools.reduce(jnp.add, above) < count
 
 
+@checked
 @jax.jit
 def stacking(scores: Any, weights: Any, bias: Any) -> jax.Array:
     """Logistic regression on all the scores, with `weights[members, classes, classes]`."""

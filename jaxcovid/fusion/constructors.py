@@ -43,7 +43,7 @@ def lambda_measure(densities: Any) -> LambdaMeasure:
         raise ValueError("no lambda-measure has these densities: two must be above 0, or one be 1")
     with jax.ensure_compile_time_eval(), jax.enable_x64(True):
         # Near a sum of 1, rounding the densities to float32 would change lambda's leading digits.
-        lam = np.asarray(solve_lambda(jax.device_put(values, jax.local_devices(backend="cpu")[0])))
+        lam = np.asarray(solve_lambda(jax.device_put(values, _device_for_float64())))
     if np.any(lam > np.finfo(jnp.result_type(float)).max):
         raise ValueError("the densities are so small that lambda overflows")
     return LambdaMeasure(jnp.asarray(values), jnp.asarray(lam))
@@ -107,6 +107,13 @@ def k_additive_measure(
             if terms and np.any(_least_gain(member, terms) < -TOLERANCE):
                 raise ValueError(f"not monotone: adding member {member} lowers the worth of a set")
     return KAdditiveMeasure(jnp.asarray(values), subsets, members)
+
+
+def _device_for_float64() -> Any:
+    try:
+        return jax.local_devices(backend="cpu")[0]
+    except RuntimeError:  # JAX_PLATFORMS leaves the CPU out
+        return jax.local_devices()[0]
 
 
 def _least_gain(member: int, terms: dict[tuple[int, ...], np.ndarray]) -> np.ndarray:

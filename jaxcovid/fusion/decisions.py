@@ -4,6 +4,8 @@ from typing import Any
 
 import numpy as np
 
+from jaxcovid.fusion.checks import check_labels
+
 
 def decide(fused: Any, scores: Any = None) -> np.ndarray:
     """The winning class of each row of `fused[..., classes]`.
@@ -17,6 +19,8 @@ def decide(fused: Any, scores: Any = None) -> np.ndarray:
     """
     leaders = _leaders(np.asarray(fused))
     if scores is not None:
+        if np.shape(scores)[1:] != leaders.shape:
+            raise ValueError(f"expected scores [members, *{leaders.shape}], not {np.shape(scores)}")
         mean = np.asarray(scores).mean(0, dtype=np.float64)
         leaders = _leaders(np.where(leaders, mean, -np.inf))
     winners = np.array(leaders.argmax(-1))
@@ -27,13 +31,15 @@ def decide(fused: Any, scores: Any = None) -> np.ndarray:
 
 
 def accuracy(fused: Any, labels: Any, scores: Any = None) -> float:
-    """The fraction of rows that `decide` gets right."""
-    return float(np.mean(decide(fused, scores) == np.asarray(labels)))
+    """The fraction of rows that `decide` gets right. `labels` holds a class index for each."""
+    return float(np.mean(decide(fused, scores) == check_labels(labels, np.shape(fused))))
 
 
 def normalise(fused: Any) -> np.ndarray:
     """Rows scaled to sum to 1, which neither integral's do. A row of zeros becomes uniform."""
     values = np.asarray(fused, np.float64)
+    if (values < 0).any():
+        raise ValueError("cannot normalise negative scores: apply a softmax to logits")
     values = np.where(values.any(-1, keepdims=True), values, 1)
     return values / values.sum(-1, keepdims=True)
 

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxcovid.fusion.checks import check_fit_data
 from jaxcovid.fusion.decisions import accuracy
 
 MAX_STACKING_WEIGHTS = 1_000_000
@@ -11,21 +12,6 @@ MAX_STACKING_WEIGHTS = 1_000_000
 
 class TooLargeError(ValueError):
     """A fit that is past its stated size limit."""
-
-
-def check_fit_data(scores: Any, labels: Any) -> tuple[np.ndarray, np.ndarray]:
-    """`scores[members, samples, classes]` and `labels[samples]` as arrays, or a ValueError."""
-    scores, labels = np.asarray(scores), np.asarray(labels)
-    if scores.ndim != 3 or scores.size == 0 or labels.shape != scores.shape[1:2]:
-        raise ValueError(
-            "expected scores [members, samples, classes] and labels [samples], "
-            f"not {scores.shape} and {labels.shape}"
-        )
-    if not np.all((scores >= 0) & (scores <= 1 + 1e-5)):
-        raise ValueError("scores must lie in [0, 1]: found NaN, logits or percentages")
-    if not np.isin(labels, np.arange(scores.shape[2])).all():
-        raise ValueError(f"labels must be class indices from 0 to {scores.shape[2] - 1}")
-    return scores, labels.astype(np.int32)
 
 
 def accuracy_densities(scores: Any, labels: Any) -> np.ndarray:

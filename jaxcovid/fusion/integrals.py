@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
+from jaxcovid.fusion.checks import require_scores
 from jaxcovid.fusion.kernels import CHOQUET, SUGENO
 from jaxcovid.fusion.layout import integrate
 from jaxcovid.fusion.measures import Measure
@@ -36,7 +37,7 @@ def choquet(scores: Any, measure: Measure) -> jax.Array:
     """`sum_i x_i (g(B_i + i) - g(B_i))` over the leading axis; B_i is the members ranked above i.
 
     Args:
-        scores: `[members, ..., classes]`. The result is `[..., classes]`.
+        scores: `[members, ..., classes]`, in [0, 1]. The result is `[..., classes]`.
 
     Example:
         >>> from jaxcovid.fusion import capacity
@@ -51,11 +52,10 @@ _CHOQUET = jax.jit(functools.partial(integrate, CHOQUET), static_argnums=2)
 
 
 def _dispatch(compiled: Callable[..., jax.Array], scores: Any, measure: Measure) -> jax.Array:
-    if type(scores) is not np.ndarray:
-        if isinstance(scores, jax.Array):
-            return compiled(scores, measure)
+    if type(scores) is not np.ndarray and not isinstance(scores, jax.Array):
         scores = jnp.asarray(scores) if isinstance(scores, list | tuple) else np.asarray(scores)
-    if scores.nbytes < MIN_BYTES_IN_PLACE or isinstance(scores, jax.Array):
+    require_scores(scores)
+    if type(scores) is not np.ndarray or scores.nbytes < MIN_BYTES_IN_PLACE:
         return compiled(scores, measure)
     scores = np.ascontiguousarray(scores, jax.dtypes.canonicalize_dtype(scores.dtype))
     # The caller may change the array as soon as this returns.

@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxcovid.fusion.checks import check_fit_data
 from jaxcovid.fusion.constructors import capacity
-from jaxcovid.fusion.fitting import TooLargeError, check_fit_data
+from jaxcovid.fusion.fitting import TooLargeError
 from jaxcovid.fusion.measures import Capacity
 from jaxcovid.fusion.mobius import membership
 

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from jaxcovid.fusion import baselines
+from jaxcovid.fusion.checks import check_fit_data, require_scores
 from jaxcovid.fusion.constructors import capacity, lambda_measure
-from jaxcovid.fusion.fitting import accuracy_densities, check_fit_data, fit_stacking
+from jaxcovid.fusion.fitting import accuracy_densities, fit_stacking
 from jaxcovid.fusion.integrals import choquet, sugeno
 from jaxcovid.fusion.learning import learn_capacity
 from jaxcovid.fusion.measures import Measure
@@ -40,6 +41,7 @@ class Rule:
         return {name: np.asarray(value) for name, value in parameters.items()}
 
     def __call__(self, scores: Any, parameters: Parameters | None = None) -> np.ndarray:
+        require_scores(scores)
         fused = np.asarray(self.combine(scores, **(parameters or {})))
         if fused.shape != np.shape(scores)[1:] or not np.all(fused >= 0):
             raise ValueError(

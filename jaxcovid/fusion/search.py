@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxcovid.fusion.checks import check_fit_data
 from jaxcovid.fusion.compiler import apart, fold
-from jaxcovid.fusion.fitting import accuracy_densities, check_fit_data
+from jaxcovid.fusion.fitting import accuracy_densities
 from jaxcovid.fusion.kernels import CHOQUET, SUGENO, Integral
 from jaxcovid.fusion.lambda_solver import solve_lambda
 from jaxcovid.fusion.layout import kernel_for

@@ -40,7 +40,8 @@ class BatchNorm(nn.Module):
             self.variable("batch_stats", "mean", jnp.zeros, shape),
             self.variable("batch_stats", "variance", jnp.ones, shape),
         ]
-        mean, variance = (stored.value for stored in running) if batch is None else batch.moments(x)
+        values = [stored.value for stored in running]
+        mean, variance = values if batch is None else batch.moments(x, values)
         if batch is not None and not self.is_initializing():
             for stored, observed in zip(running, (mean, variance), strict=True):
                 stored.value = batch.blend(stored.value, observed)

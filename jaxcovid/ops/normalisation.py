@@ -1,9 +1,12 @@
 """A training batch, and statistics over it that ignore padding rows and span devices."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+
+ENOUGH_IMAGES = 8
 
 
 class Batch(NamedTuple):
@@ -21,17 +24,29 @@ class Batch(NamedTuple):
     axis_name: str | None = None
     rate: jax.Array | float = 0.1
 
-    def moments(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """Mean and variance of each channel."""
+    def moments(
+        self, x: jax.Array, running: Sequence[jax.Array] = ()
+    ) -> tuple[jax.Array, jax.Array]:
+        """Mean and variance of each channel.
+
+        Args:
+            running: The stored mean and variance. They stand in for the images that a batch lacks
+                of `ENOUGH_IMAGES`, since an image's own moments would erase what sets it apart.
+        """
         rows = x.astype(jnp.float32).reshape(len(x), -1, x.shape[-1])
-        mean = self._average(rows)
-        return mean, self._average(jnp.square(rows - mean))
+        mean, count = self._average(rows)
+        variance, _ = self._average(jnp.square(rows - mean))
+        if not running:
+            return mean, variance
+        lacking, apart = jnp.maximum(1 - count / ENOUGH_IMAGES, 0), running[0] - mean
+        spread = running[1] - variance + (1 - lacking) * jnp.square(apart)
+        return mean + lacking * apart, variance + lacking * spread
 
     def blend(self, running: jax.Array, observed: jax.Array) -> jax.Array:
         return running + self.rate * (observed - running)
 
-    def _average(self, rows: jax.Array) -> jax.Array:
+    def _average(self, rows: jax.Array) -> tuple[jax.Array, jax.Array]:
         total, count = (rows.mean(1) * self.mask[:, None]).sum(0), self.mask.sum()
         if self.axis_name is not None:
             total, count = jax.lax.psum((total, count), self.axis_name)
-        return total / jnp.maximum(count, 1)
+        return total / jnp.maximum(count, 1), count

@@ -12,6 +12,7 @@ from jaxcovid.data.dataset import Dataset
 from jaxcovid.data.enhance import enhance
 from jaxcovid.errors import InputError
 from jaxcovid.evaluation.shortcuts import shortcut_baselines
+from jaxcovid.outputs import OutputFolder
 from jaxcovid.pipeline import loading, recipes
 from jaxcovid.report import pictures
 
@@ -33,7 +34,7 @@ def audit(
         out: A folder for the manifest, the lists of files, and a contact sheet.
     """
     spec = recipes.load_recipe(recipe, overrides, classes)
-    folder = None if out is None else storage.output_folder(out, "audit")
+    folder = None if out is None else OutputFolder.claim(out, "audit")
     whole = loading.load_dataset(data, spec.data)
     if not len(whole):
         loading.require_readable(whole, False, "other images")
@@ -52,16 +53,18 @@ def audit(
         "shortcuts": shortcuts,
         "warnings": dataset.warnings,
     }
-    if folder is not None:
-        storage.write_json(folder / "audit.json", result)
-        manifest.write_manifest(folder / "manifest.csv", dataset.with_splits(assigned))
-        manifest.write_left_out(folder / "left_out.csv", [*dataset.unreadable, *dataset.left_out])
+    if folder is None:
+        return result
+    with folder.publishing() as draft:
+        storage.write_json(draft / "audit.json", result)
+        manifest.write_manifest(draft / "manifest.csv", dataset.with_splits(assigned))
+        manifest.write_left_out(draft / "left_out.csv", [*dataset.unreadable, *dataset.left_out])
         copies = [
             (n, e.path, e.label) for n, group in enumerate(whole.copy_sets(), 1) for e in group
         ]
-        tables.write_csv(folder / "duplicates.csv", [("group", "path", "label"), *copies])
-        with storage.replacing(folder / "contact_sheet.png") as draft:
-            pictures.contact_sheet(_samples(dataset, spec.data.enhance)).save(draft)
+        tables.write_csv(draft / "duplicates.csv", [("group", "path", "label"), *copies])
+        sheet = pictures.contact_sheet(_samples(dataset, spec.data.enhance))
+        sheet.save(draft / "contact_sheet.png")
     return result
 
 

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from jaxcovid import storage
+from jaxcovid import user_cache
 from jaxcovid.data import phantoms
 from jaxcovid.pipeline.results import Metrics
 from jaxcovid.pipeline.train import train
@@ -14,5 +14,5 @@ PER_CLASS = 300
 def demo(out: str | Path = "runs/demo", *, overwrite: bool = False) -> Metrics:
     """Train the `demo` recipe on synthetic images. Its accuracy says nothing of real radiographs."""
     log.info("Drawing %d synthetic chest phantoms. They are not radiographs.", 3 * PER_CLASS)
-    folder = phantoms.write_phantoms(storage.cache_root() / "phantoms", PER_CLASS)
+    folder = phantoms.write_phantoms(user_cache.private_folder("phantoms"), PER_CLASS)
     return train(folder, out, "demo", overwrite=overwrite)

@@ -6,12 +6,13 @@ from pathlib import Path
 
 import numpy as np
 
-from jaxcovid import storage
-from jaxcovid.data import duplicates, manifest
+from jaxcovid.data import manifest
 from jaxcovid.errors import InputError
+from jaxcovid.outputs import OutputFolder
 from jaxcovid.pipeline import loading, results
 from jaxcovid.pipeline.model import Model
 from jaxcovid.pipeline.model_files import load
+from jaxcovid.pipeline.seen import find_seen
 from jaxcovid.progress import log
 
 
@@ -34,25 +35,27 @@ def evaluate(
         keep_seen: Also score the images that the model was trained on, which inflates the result.
     """
     model = model if isinstance(model, Model) else load(model)
-    folder = None if out is None else storage.output_folder(out, "evaluation")
+    folder = None if out is None else OutputFolder.claim(out, "evaluation")
     spec = model.recipe.data
     spec = dataclasses.replace(spec, classes={**spec.classes, **(classes or {})})
     dataset = loading.load_dataset(data, spec, model.classes)
     loading.require_readable(dataset, skip_unreadable, "--skip-unreadable")
     dataset = dataclasses.replace(dataset, classes=model.classes)
+    # Before a split is chosen, since the rows outside it show which patients were trained on.
+    seen, known = find_seen(model, dataset, data)
+    groups = dataset.groups(spec.keep_copies_together)
     if split is not None:
         wanted = dataset.column("split") == (manifest.split_named(split) or None)
         if not wanted.any():
             raise InputError(f"The data has no split {split!r}.")
         dataset = dataset.without(~wanted, f"not in the {split} split")
-    seen = duplicates.find_among(dataset.facts["fingerprint"], model.seen)
-    # A patient's other images are no more new to the model than the one that it has seen.
-    groups = dataset.groups(spec.keep_copies_together)
-    known = np.isin(groups, groups[seen])
-    if keep_seen and seen.any():
-        dataset.warnings.append(
-            f"The result is inflated: the model was trained on {seen.sum():,} of these images."
-        )
+        seen, known, groups = seen[wanted], known[wanted], groups[wanted]
+    if keep_seen:
+        if known.any():
+            dataset.warnings.append(
+                f"The result is inflated: the model was trained on {seen.sum():,} of these images, "
+                f"and on the patients of {(known & ~seen).sum():,} more."
+            )
     elif known.all():
         raise InputError(
             f"The model was trained on all {len(dataset):,} of these images, on copies of them or on "
@@ -79,6 +82,7 @@ def evaluate(
         "own_test": model.record,
     }
     if folder is not None:
-        results.write_member_scores(folder / "scores", dataset, rows, scores)
-        scored.write(folder, metrics)
+        with folder.publishing() as draft:
+            results.write_member_scores(draft / "scores", dataset, rows, scores)
+            scored.write(draft, metrics)
     return metrics

@@ -2,6 +2,7 @@
 
 import io
 import re
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +18,8 @@ from jaxcovid.settings import Recipe
 
 def export(data: loading.Data, name: str, recipe: Recipe, folder: Path | None = None) -> Path:
     """Write what `train` would see: grey PNGs of the recipe's size, in its leak-free splits."""
+    if sys.platform != "linux":
+        raise InputError("export needs Linux: ArrayRecord's writer is built for no other system.")
     if not re.fullmatch(r"[a-z][a-z0-9_]*", name):
         raise InputError(
             f"A data set's name has small letters, digits and underscores, not {name!r}."

@@ -5,6 +5,7 @@ import functools
 import itertools
 import threading
 from collections.abc import Generator, Sequence
+from typing import Any
 
 import jax
 import jaxlib
@@ -68,34 +69,28 @@ class TrunkOutputs:
     def _compute(
         self, rows: np.ndarray, view: int
     ) -> Generator[tuple[bytes, tuple[np.ndarray]], None, None]:
-        def take(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        def take(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
             # A view's randomness comes from its key, so it is the same wherever it is computed.
             keys = b"".join(self._keys(rows, np.full(len(rows), view)))
             seeds = np.frombuffer(keys, np.uint32).reshape(len(rows), -1)[:, 0]
-            return self.dataset.pixels(rows), seeds
-
-        def outputs(variables: Variables, inputs: tuple[jax.Array, jax.Array]) -> jax.Array:
-            keys = jax.vmap(jax.random.key)(inputs[1]) if view else None
-            return self.trunk(variables, inputs[0], keys, self.recipe.augment)
+            return self.dataset.pixels(rows), seeds if view else None
 
         title = f"Features of {self.name}" + (f", view {view}" if view else "")
         with progress.bar(title, len(rows)) as advance:
             prepared = self.trunk.prepare(self.variables, self.recipe.data.size)
-            for done, values in parallel.Inference(outputs).batches(prepared, take, rows):
+            for done, values in parallel.Inference(self._outputs).batches(prepared, take, rows):
                 advance(len(done))
                 keys = self._keys(done, np.full(len(done), view))
                 yield from ((key, (value,)) for key, value in zip(keys, values, strict=True))
 
     @functools.cached_property
     def _view_name(self) -> bytes:
-        return storage.digest(self.recipe.augment.changes, self.recipe.seed).encode()
+        seeds = jax.ShapeDtypeStruct((1,), np.uint32)
+        return storage.digest(self._program(seeds).as_text(), self.recipe.seed).encode()
 
     @functools.cached_property
     def _store(self) -> Store:
-        size = self.recipe.data.size
-        pixels = jax.ShapeDtypeStruct((1, size, size), np.uint8)
-        program = jax.jit(self.trunk.__call__).lower(self.variables, pixels)
-        # The program's own text covers the network, its cut, its precision and its preprocessing.
+        program = self._program(None)
         name = storage.digest(
             program.as_text(),
             weights_digest(self.variables),
@@ -105,6 +100,17 @@ class TrunkOutputs:
         )
         output = program.out_info
         return Store(f"features-{name}", np.dtype([("output", output.dtype, output.shape[1:])]))
+
+    def _outputs(self, variables: Variables, inputs: tuple[jax.Array, Any]) -> jax.Array:
+        pixels, seeds = inputs
+        keys = None if seeds is None else jax.vmap(jax.random.key)(seeds)
+        return self.trunk(variables, pixels, keys, self.recipe.augment)
+
+    def _program(self, seeds: jax.ShapeDtypeStruct | None) -> Any:
+        """Its text covers the network, its cut and precision, the enhancement and augmentation."""
+        size = self.recipe.data.size
+        pixels = jax.ShapeDtypeStruct((1, size, size), np.uint8)
+        return jax.jit(lambda *both: self._outputs(*both)).lower(self.variables, (pixels, seeds))
 
 
 def take_all(

@@ -12,6 +12,7 @@ from jaxcovid.data import tables
 from jaxcovid.errors import InputError
 from jaxcovid.evaluation import summary
 from jaxcovid.evaluation.score_sets import ScoreSet, align_for_fitting, read_score_set
+from jaxcovid.outputs import OutputFolder
 from jaxcovid.pipeline.fusing import describe_rule, require_rules
 from jaxcovid.report import sheets
 
@@ -38,6 +39,7 @@ def fuse(
     """
     require_rules(rules)
     scored_paths, fit_paths = _within_runs(_as_paths(scores), _as_paths(fit))
+    labels, fit_labels = labels or _manifest(scored_paths), fit_labels or _manifest(fit_paths)
     data = read_score_set(scored_paths, Path(labels) if labels else None)
     if len(data.members) < 2:
         raise InputError(f"Fusion needs two or more members, and there is only {data.members[0]}.")
@@ -48,9 +50,11 @@ def fuse(
         except InputError as error:
             raise InputError(str(error).replace("--labels", "--fit-labels")) from error
         fitting = align_for_fitting(fitting, data)
-    elif len(data.labels) < FOLDS:
-        raise InputError(f"Cross-fitting needs {FOLDS} or more samples. Give --fit files.")
-    folder = None if out is None else storage.output_folder(out, "fusion")
+    elif len(set(data.groups)) < FOLDS:
+        raise InputError(
+            f"Cross-fitting needs {FOLDS} or more samples, of different patients. Give --fit files."
+        )
+    folder = None if out is None else OutputFolder.claim(out, "fusion")
     ops.keep_compiled_programs()
 
     def attempt(name: str) -> tuple[np.ndarray, dict[str, Any]] | str:
@@ -79,7 +83,8 @@ def fuse(
         )
     result["warnings"] = warnings
     if folder is not None:
-        _write(folder, data, fused, result)
+        with folder.publishing() as draft:
+            _write(draft, data, fused, result)
     return result
 
 
@@ -92,7 +97,9 @@ def _apply(
     if fitting:
         fused = rule(data.scores, parameters)
     else:
-        fused = fusion.cross_fit(rule, data.scores, data.labels, folds=FOLDS, seed=seed)
+        fused = fusion.cross_fit(
+            rule, data.scores, data.labels, groups=data.groups, folds=FOLDS, seed=seed
+        )
     return fused, {"fitted": rule.fit is not None} | describe_rule(name, parameters, data.members)
 
 
@@ -103,9 +110,7 @@ def _summarise(
         name: fusion.decide(own) for name, own in zip(data.members, data.scores, strict=True)
     }
     decisions = {name: fusion.decide(own, data.scores) for name, own in fused.items()}
-    outcome = summary.Outcome(
-        data.classes, data.labels, np.arange(len(data.labels)), members, decisions
-    )
+    outcome = summary.Outcome(data.classes, data.labels, data.groups, members, decisions)
     result = {"samples": len(data.labels), "classes": data.classes, **summary.compare(outcome)}
     best_member, best_rule = (
         max(result[side], key=lambda name: result[side][name]["accuracy"])
@@ -116,6 +121,7 @@ def _summarise(
             "test": summary.paired_test(outcome, name, best_member, members[best_member])
         }
     return result | {
+        "patients": len(set(data.patients) - {""}),
         "unnormalised_rows": int((np.abs(data.scores.sum(2) - 1) > 1e-3).sum()),
         "fusion_verdict": _verdict(best_rule, result["rules"]),
     }
@@ -123,6 +129,8 @@ def _summarise(
 
 def _verdict(best: str, rules: dict[str, Any]) -> str:
     test = rules[best]["test"]
+    if summary.is_worse(test):
+        return f"{summary.fusion_verdict(best, test)} No other rule is more accurate."
     if test["gained"] <= test["lost"]:
         return f"Fusion does not beat the best member, {test['against']}: no rule is more accurate."
     # The best of many rules was picked on these rows, which its p-value must pay for.
@@ -146,6 +154,12 @@ def _within_runs(scored: list[Path], fit: list[Path]) -> tuple[list[Path], list[
         if (place / "test").is_dir() and (place / "validation").is_dir():
             return [place / "test"], fit or [place / "validation"]
     return scored, fit
+
+
+def _manifest(paths: list[Path]) -> Path | None:
+    """That of the run whose scores these are. In format 1, it alone has their patients."""
+    found = (p.parents[1] / "manifest.csv" for p in paths if p.parent.name == "scores")
+    return next((manifest for manifest in found if manifest.is_file() and len(paths) == 1), None)
 
 
 def _write(

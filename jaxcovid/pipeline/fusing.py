@@ -1,7 +1,7 @@
 """A recipe's fusion rules and calibration, fitted on validation scores."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -22,16 +22,23 @@ class Fuser:
         members: The members that are fused, in the order of the rules' parameters.
         parameters: Each rule's, as lists. The first rule is the model's own.
         power: The calibration of that rule's scores.
+        calibrations: Each member's, which comes before the rules. A model of format 1 has none.
     """
 
     members: list[str]
     parameters: dict[str, dict[str, Any]]
     power: float
+    calibrations: dict[str, calibration.Calibration] = field(default_factory=dict)
 
     @classmethod
-    def fit(cls, recipe: settings.Recipe, scores: Scores, labels: np.ndarray) -> "Fuser":
+    def fit(
+        cls, recipe: settings.Recipe, scores: Scores, labels: np.ndarray, groups: np.ndarray
+    ) -> "Fuser":
+        """From the networks' own `scores` for the validation images."""
         members = list(recipe.fused_members)
-        stacked, parameters = _stack(scores, members), {}
+        evidence = calibration.Evidence(labels, groups, recipe.fusion.prevalence == "equal")
+        fits = {name: calibration.fit_member(own, evidence) for name, own in scores.items()}
+        stacked, parameters = _stack(_calibrated(scores, fits), members), {}
         for name in recipe.rules:
             try:
                 fitted = fusion.RULES[name].fitted(stacked, labels)
@@ -39,7 +46,11 @@ class Fuser:
                 raise InputError(f"The rule {name} cannot be fitted: {error}.") from error
             parameters[name] = {key: value.tolist() for key, value in fitted.items()}
         fused = _fuse(recipe.fusion.rule, parameters, stacked)
-        return cls(members, parameters, calibration.fit_power(fused, labels))
+        return cls(members, parameters, calibration.fit_power(fused, evidence), fits)
+
+    def calibrated(self, scores: Scores) -> dict[str, np.ndarray]:
+        """The networks' own scores as the members' probabilities, which the other methods take."""
+        return _calibrated(scores, self.calibrations)
 
     def probabilities(self, scores: Scores) -> np.ndarray:
         """The model's own rule, calibrated. The largest of a row is the class that it picks."""
@@ -91,6 +102,15 @@ def describe_rule(name: str, parameters: Mapping[str, Any], members: list[str]) 
         densities = dict(zip(members, measure.densities.tolist(), strict=True))
         return result | {"lambda": float(measure.lam), "densities": densities}
     return result
+
+
+def _calibrated(
+    scores: Scores, fits: Mapping[str, calibration.Calibration]
+) -> dict[str, np.ndarray]:
+    return {
+        name: calibration.calibrate_member(own, fits[name]) if fits else own
+        for name, own in scores.items()
+    }
 
 
 def _stack(scores: Scores, members: list[str]) -> np.ndarray:

@@ -1,6 +1,7 @@
 """DATA arguments to a checked and split data set, with each host reading its share."""
 
 import collections
+import dataclasses
 import hashlib
 import os
 from collections.abc import Sequence
@@ -22,13 +23,20 @@ Data = str | Path | Sequence[str | Path]
 
 
 def load_dataset(data: Data, spec: settings.Data, known: Sequence[str] | None = None) -> Dataset:
-    collection = read_labelled([data] if isinstance(data, str | os.PathLike) else data, spec, known)
+    collection = read_labelled(as_list(data), spec, known)
     order = mixed_order(collection.examples)
     own, cache = hosts.share(order), PixelCache(spec.size)
     own_facts, own_failures = cache.scan([collection.examples[row].path for row in own])
     facts = hosts.gather(own_facts)[np.argsort(order)]
     causes = hosts.gather_json([(int(own[i]), cause) for i, cause in own_failures.items()])
-    return assemble(collection, facts, dict(pair for part in causes for pair in part), cache)
+    dataset = assemble(collection, facts, dict(pair for part in causes for pair in part), cache)
+    # Hosts may round differently, and must agree on the split.
+    copies = hosts.on_leader(lambda: dataset.find_copies().tolist())
+    return dataclasses.replace(dataset, copies=np.array(copies, int))
+
+
+def as_list(data: Data) -> Sequence[str | Path]:
+    return [data] if isinstance(data, str | os.PathLike) else data
 
 
 def mixed_order(examples: Sequence[Example]) -> np.ndarray:

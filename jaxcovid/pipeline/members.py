@@ -4,14 +4,13 @@ import contextlib
 import functools
 import threading
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 from flax.traverse_util import flatten_dict
 
-from jaxcovid import backbones, ops, progress, settings, storage, threads
+from jaxcovid import backbones, ops, progress, settings, threads
 from jaxcovid.backbones import Variables
 from jaxcovid.data.dataset import Dataset
 from jaxcovid.data.manifest import SPLITS, TEST, TRAIN, VALIDATION
@@ -20,10 +19,9 @@ from jaxcovid.evaluation.calibration import log_softmax
 from jaxcovid.models.ensemble import Ensemble, is_pretrained
 from jaxcovid.models.networks import BACKBONE, Network
 from jaxcovid.models.selected import FITTED, Selected
-from jaxcovid.pipeline import starting_weights
+from jaxcovid.pipeline import member_work, starting_weights
 from jaxcovid.pipeline.features import TrunkOutputs, take_all
 from jaxcovid.pipeline.loading import mixed_order
-from jaxcovid.pipeline.model_files import read_variables, write_variables
 from jaxcovid.training import batches, feeding, hosts, loop, parallel
 from jaxcovid.training.history import Epoch
 from jaxcovid.training.optimiser import Optimiser
@@ -32,7 +30,6 @@ from jaxcovid.training.step import Trainer
 # Steps in one call to the devices. Slow steps come back sooner, for progress and checkpoints.
 FROZEN_STEPS, TUNED_STEPS = 48, 8
 FROZEN_ROWS_PER_CALL = 128
-FINISHED = "trained.safetensors"
 
 
 @dataclass(frozen=True)
@@ -73,7 +70,7 @@ class Workshop:
         unfinished = [
             member
             for name, member in self.ensemble.members.items()
-            if not (folders.checkpoints / name / FINISHED).exists()
+            if not member_work.is_finished(folders.checkpoints / name)
         ]
 
         def compute(unwanted: threading.Event) -> None:
@@ -102,16 +99,17 @@ class _Job:
     folders: loop.Folders
 
     def run(self) -> Trained:
-        finished = self.folders.checkpoints / FINISHED
+        folder = self.folders.checkpoints
         held_out = [hosts.share(self.rows[split]) for split in (VALIDATION, TEST)]
-        if hosts.on_leader(finished.exists):
+        finished = member_work.read_finished(folder)
+        if all(hosts.gather_json(finished is not None)) and finished:
             progress.log.info("%s is already trained.", self.name)
             self._ensure(held_out)
-            variables, epochs = read_variables(finished), storage.read_json(self._epochs_file)
+            variables, epochs = finished
         else:
             fit = self._select if isinstance(self._network, Selected) else self._descend
             variables, epochs = fit(held_out)
-            hosts.on_leader(lambda: self._keep(finished, variables, epochs))
+            hosts.on_leader(lambda: member_work.keep(folder, variables, epochs))
         scores = {}
         for split in (VALIDATION, TEST):
             logits = self._logits(variables, self.rows[split])[np.argsort(self.rows[split])]
@@ -179,9 +177,9 @@ class _Job:
     def _validate(self, variables: Variables) -> tuple[float, float]:
         rows = self.rows[VALIDATION]
         logits, labels = self._logits(variables, rows), self.shop.dataset.labels[rows]
-        weights = self._class_weights(rows, logits.shape[1])[labels]
+        # Not weighted by class: one or two images of a rare one would then choose the epoch.
         losses = -log_softmax(logits)[np.arange(len(rows)), labels]
-        return float((losses * weights).mean()), float((logits.argmax(1) == labels).mean())
+        return float(losses.mean()), float((logits.argmax(1) == labels).mean())
 
     def _class_weights(self, rows: np.ndarray, classes: int) -> np.ndarray:
         if self.shop.recipe.train.balance == "none":
@@ -212,13 +210,6 @@ class _Job:
         outputs = inference(variables, functools.partial(take_all, self._sources), computed)
         return jax.tree.map(lambda output: hosts.gather(output[: len(own)]), outputs)
 
-    def _keep(self, finished: Path, variables: Variables, epochs: list[Epoch]) -> None:
-        storage.write_json(self._epochs_file, epochs)
-        write_variables(finished, variables)
-        for path in finished.parent.iterdir():
-            if path not in (finished, self._epochs_file):
-                storage.remove(path)
-
     @functools.cached_property
     def _inference(self) -> parallel.Inference:
         rows = FROZEN_ROWS_PER_CALL if self._is_frozen else None
@@ -236,7 +227,3 @@ class _Job:
     def _is_frozen(self) -> bool:
         spec = self.shop.recipe.members[self.name]
         return bool(spec.backbone) and spec.tune == "none"
-
-    @property
-    def _epochs_file(self) -> Path:
-        return self.folders.checkpoints / "epochs.json"

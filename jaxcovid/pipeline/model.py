@@ -30,7 +30,7 @@ class Predictions:
 
     Attributes:
         probabilities: Fused and calibrated, `[inputs, classes]`. NaN where there is an error.
-        members: Each member's own probabilities.
+        members: Each member's own, calibrated too.
         errors: Why an input could not be read, or "".
     """
 
@@ -57,8 +57,9 @@ class Model:
     """For research, not diagnosis.
 
     Attributes:
-        seen: Fingerprints of the images that it was trained and validated on.
+        seen: Signatures of the images that it was trained and validated on.
         record: What it scored on its own test split.
+        run: The run folder that it was loaded from, if any.
     """
 
     recipe: settings.Recipe
@@ -68,6 +69,7 @@ class Model:
     fuser: Fuser
     seen: np.ndarray
     record: dict[str, Any]
+    run: Path | None = None
 
     def __post_init__(self) -> None:
         ops.keep_compiled_programs()
@@ -128,7 +130,7 @@ class Model:
                 advance(len(rows))
                 for name, own in batch.items():
                     scores[name][rows] = own
-        return scores
+        return self.fuser.calibrated(scores)
 
     def maps(
         self, take: TakePixels, targets: np.ndarray

@@ -1,17 +1,16 @@
 """The `model/` folder: JSON and safetensors that load with no network and run no code."""
 
+import collections
 import dataclasses
 import shutil
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-from flax.traverse_util import flatten_dict, unflatten_dict
-from safetensors import SafetensorError
-from safetensors.numpy import load_file, save_file
 
 from jaxcovid import __version__, storage
-from jaxcovid.backbones import Variables
+from jaxcovid.data import duplicates
 from jaxcovid.data.images import READER_VERSION
 from jaxcovid.errors import InputError
 from jaxcovid.models.ensemble import build_ensemble
@@ -19,12 +18,11 @@ from jaxcovid.pipeline.fusing import Fuser, require_rules
 from jaxcovid.pipeline.model import Model
 from jaxcovid.pipeline.plugins import run_plugins
 from jaxcovid.pipeline.recipes import check_recipe
+from jaxcovid.pipeline.variable_files import NOTICE, read_variables, write_variables
 
-FORMAT = 1
+FORMAT = 2
 DESCRIPTION = "model.json"
-NOTICE = (
-    "For research only. This model is not a medical device, and must not be used for diagnosis."
-)
+SEEN, CORE_FIELDS = "seen.safetensors", ("coarse", "signs")
 
 
 def load(model: str | Path, *, plugins: Iterable[str | Path] = ()) -> Model:
@@ -43,16 +41,24 @@ def load(model: str | Path, *, plugins: Iterable[str | Path] = ()) -> Model:
         return _read(folder)
     except InputError:
         raise
-    except (ValueError, KeyError, TypeError, OSError) as error:
+    except (ValueError, KeyError, TypeError, AttributeError, OSError) as error:
         raise InputError(f"The model in {folder} is damaged ({error}). Copy it again.") from error
 
 
 def save(model: Model, folder: Path) -> None:
+    """Into a new folder."""
     recipe = model.recipe.table()
     # A model travels, so it names no path of the machine that trained it.
     recipe["plugins"] = [Path(path).name for path in recipe["plugins"]]
     for member in recipe["members"].values():
         member["weights"] = member["weights"] and storage.digest(member["weights"])
+    files = {
+        f"{kind}/{name}.safetensors": variables
+        for kind, by_name in model.variables.items()
+        for name, variables in by_name.items()
+    }
+    core = model.seen["core"]
+    files[SEEN] = {"fingerprints": model.seen["fingerprint"]} | {k: core[k] for k in CORE_FIELDS}
     description = {
         "format": FORMAT,
         "notice": NOTICE,
@@ -66,37 +72,12 @@ def save(model: Model, folder: Path) -> None:
         "fusion": dataclasses.asdict(model.fuser),
         "record": model.record,
         "recipe": recipe,
+        "sha256": {name: write_variables(folder / name, own) for name, own in files.items()},
     }
-    with storage.replacing(folder) as draft:
-        storage.write_json(draft / DESCRIPTION, description)
-        for kind, by_name in model.variables.items():
-            for name, variables in by_name.items():
-                write_variables(draft / kind / f"{name}.safetensors", variables)
-        write_variables(draft / "seen.safetensors", {"fingerprints": model.seen})
-        for plugin in map(Path, model.recipe.plugins):
-            (draft / "plugins").mkdir(exist_ok=True)
-            shutil.copyfile(plugin, draft / "plugins" / plugin.name)
-
-
-def write_variables(path: Path, variables: Variables) -> None:
-    tensors = {
-        name: np.asarray(v, order="C") for name, v in flatten_dict(variables, sep="/").items()
-    }
-    with storage.replacing(path) as draft:
-        draft.touch()
-        mode = draft.stat().st_mode  # safetensors would leave it readable by its owner alone
-        try:
-            save_file(tensors, draft, {"notice": NOTICE})
-        except SafetensorError as error:
-            raise InputError(f"Cannot write {path}: {error}") from error
-        draft.chmod(mode)
-
-
-def read_variables(path: Path) -> Variables:
-    try:
-        return unflatten_dict(load_file(path), "/")
-    except SafetensorError as error:
-        raise InputError(f"{path} is damaged: {error}") from error
+    storage.write_json(folder / DESCRIPTION, description)
+    for plugin in map(Path, model.recipe.plugins):
+        (folder / "plugins").mkdir(exist_ok=True)
+        shutil.copyfile(plugin, folder / "plugins" / plugin.name)
 
 
 def _read(folder: Path) -> Model:
@@ -106,6 +87,8 @@ def _read(folder: Path) -> Model:
             f"{folder} has format {description['format']}, and this version reads up to {FORMAT}. "
             "Upgrade jaxcovid."
         )
+    if description["format"] == 1:
+        description = _from_format_1(description)
     recipe, classes = check_recipe(description["recipe"]), description["classes"]
     try:
         require_rules(recipe.rules)
@@ -114,10 +97,27 @@ def _read(folder: Path) -> Model:
         flags = " ".join(f"--plugin {folder / 'plugins' / name}" for name in recipe.plugins)
         remedy = f"\nThis model needs its own code. If you trust it, add: {flags}" if flags else ""
         raise InputError(f"{error}{remedy}") from error
+
+    def read(name: str) -> dict[str, Any]:
+        return read_variables(folder / name, description["sha256"][name])
+
     variables = {
-        kind: {name: read_variables(folder / kind / f"{name}.safetensors") for name in names}
+        kind: {name: read(f"{kind}/{name}.safetensors") for name in names}
         for kind, names in (("trunks", ensemble.trunks), ("members", ensemble.members))
     }
-    seen = read_variables(folder / "seen.safetensors")["fingerprints"]
-    fuser = Fuser(**description["fusion"])
-    return Model(recipe, classes, ensemble, variables, fuser, seen, description["record"])
+    stored = read(SEEN)
+    seen = np.zeros(len(stored["fingerprints"]), duplicates.SIGNATURE)
+    seen["fingerprint"] = stored["fingerprints"]
+    for key in stored.keys() & CORE_FIELDS:
+        seen["core"][key] = stored[key]
+    fuser, above = Fuser(**description["fusion"]), folder.absolute().parent
+    run = above if folder.name == "model" and (above / "run.json").exists() else None
+    return Model(recipe, classes, ensemble, variables, fuser, seen, description["record"], run)
+
+
+def _from_format_1(description: dict[str, Any]) -> dict[str, Any]:
+    """It has no digests, and its `xception` is today's `legacy_xception`."""
+    for member in description["recipe"]["members"].values():
+        if member["backbone"] == "xception":
+            member["backbone"] = "legacy_xception"
+    return description | {"sha256": collections.defaultdict(lambda: None)}

@@ -1,4 +1,4 @@
-"""Files and folders to a table of predictions and to Grad-CAM pictures."""
+"""The files that `predict` is asked about, and their Grad-CAM pictures."""
 
 import collections
 import os
@@ -6,12 +6,17 @@ from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
+from PIL import Image, PngImagePlugin
 
 from jaxcovid import progress, storage
 from jaxcovid.data import files, images, tables
 from jaxcovid.data.collections.folders import MASK_FOLDERS
 from jaxcovid.errors import InputError
+from jaxcovid.outputs import OutputFolder
 from jaxcovid.pipeline.model import Model, Predictions
+
+# The key, in a picture's own notes, of a digest of its image's path.
+ORIGIN = "jaxcovid-origin"
 
 
 def expand(paths: Iterable[str | Path]) -> list[str]:
@@ -33,29 +38,9 @@ def expand(paths: Iterable[str | Path]) -> list[str]:
     return found
 
 
-def require_replaceable(out: Path) -> None:
-    """Refuse to write predictions over anything but earlier predictions."""
-    if out.is_dir():
-        raise InputError(f"{out} is a folder. Name a CSV file.")
-    if out.is_file() and files.read_bytes(out, 16) not in (b"", b"path,prediction,"):
-        raise InputError(f"{out} exists and holds something else. Name a new file.")
-
-
-def prediction_rows(paths: list[str], predictions: Predictions) -> list[list[object]]:
-    header = ["path", "prediction", *(f"p_{name}" for name in predictions.classes), "error"]
-    columns = (
-        paths,
-        predictions.labels,
-        predictions.probabilities.astype(np.float32),
-        predictions.errors,
-    )
-    return [list(header)] + [
-        [path, label, *([""] * len(scores) if error else scores), error]
-        for path, label, scores, error in zip(*columns, strict=True)
-    ]
-
-
-def write_cams(model: Model, paths: list[str], predictions: Predictions, folder: Path) -> None:
+def write_cams(
+    model: Model, paths: list[str], predictions: Predictions, folder: OutputFolder
+) -> None:
     """One picture for each readable image: it, the ensemble's map, and each member's."""
     from jaxcovid.report import pictures
 
@@ -66,13 +51,24 @@ def write_cams(model: Model, paths: list[str], predictions: Predictions, folder:
     def take(places: np.ndarray) -> np.ndarray:
         return np.stack([model.read(paths[row]) for row in rows[places]])
 
-    with progress.bar("Grad-CAM", len(rows)) as advance:
+    with progress.bar("Grad-CAM", len(rows)) as advance, folder.publishing(adding=True) as draft:
         for place, pixels, maps in model.maps(take, predictions.probabilities[rows].argmax(1)):
-            row = rows[place]
-            stem = Path(paths[row]).stem
-            # Files of one name from different folders are told apart by their row in the table.
-            name = f"{stem}.png" if stems[stem.casefold()] == 1 else f"{stem}.row{row + 1}.png"
+            row, path = rows[place], Path(paths[rows[place]])
+            origin, name = storage.digest(os.path.abspath(path))[:8], f"{path.stem}.png"
+            # Files of one name from different folders, in this call or an earlier one.
+            if stems[path.stem.casefold()] > 1 or _is_of_another(folder.path / name, origin):
+                name = f"{path.stem}.{origin}.png"
+            note = PngImagePlugin.PngInfo()
+            note.add_text(ORIGIN, origin)
             title = f"{labels[row]} {confidence[row]:.0%}"
-            with storage.replacing(folder / name) as draft:
-                pictures.cam_strip(pixels, maps, title).save(draft, compress_level=1)
+            strip = pictures.cam_strip(pixels, maps, title, "/".join(path.parts[-3:]))
+            strip.save(draft / name, compress_level=1, pnginfo=note)
             advance(1)
+
+
+def _is_of_another(picture: Path, origin: str) -> bool:
+    try:
+        with Image.open(picture) as image:
+            return image.info.get(ORIGIN) != origin
+    except OSError:
+        return os.path.lexists(picture)

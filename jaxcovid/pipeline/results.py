@@ -1,6 +1,6 @@
 """What `train` and `evaluate` return, and the files that they write for it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,8 +12,8 @@ from jaxcovid.data import manifest, tables
 from jaxcovid.data.dataset import Dataset
 from jaxcovid.evaluation import summary
 from jaxcovid.pipeline.model import Model
-from jaxcovid.pipeline.model_files import NOTICE
 from jaxcovid.pipeline.recipes import to_toml
+from jaxcovid.pipeline.variable_files import NOTICE
 from jaxcovid.report.pictures import Case
 
 WORST_ERRORS = 8
@@ -57,8 +57,9 @@ class Scored:
     def write(self, folder: Path, metrics: Metrics) -> None:
         outcome = self.outcome
         assert outcome.probabilities is not None
-        write_scores(
-            folder / "predictions.csv", self.dataset, self.rows, outcome.probabilities, True
+        called = {"prediction": np.array(outcome.classes, object)[outcome.predicted]}
+        _write_scores(
+            folder / "predictions.csv", self.dataset, self.rows, called, outcome.probabilities
         )
         manifest.write_left_out(
             folder / "left_out.csv", [*self.dataset.unreadable, *self.dataset.left_out]
@@ -97,28 +98,24 @@ class Scored:
 def write_member_scores(
     folder: Path, dataset: Dataset, rows: np.ndarray, scores: Mapping[str, np.ndarray]
 ) -> None:
-    with storage.replacing(folder) as draft:
-        for name, own in scores.items():
-            write_scores(draft / f"{name}.csv", dataset, rows, own)
+    """With the columns by which `fuse` keeps a patient's images, and copies, together."""
+    copies = dataset.copies[rows]
+    ties = {
+        "patient": dataset.column("patient")[rows],
+        "copy_group": np.where(np.bincount(copies)[copies] > 1, copies.astype(str), ""),
+    }
+    ties = {name: column for name, column in ties.items() if any(column)}
+    for name, own in scores.items():
+        _write_scores(folder / f"{name}.csv", dataset, rows, ties, own)
 
 
-def write_scores(
-    path: Path,
-    dataset: Dataset,
-    rows: np.ndarray,
-    scores: np.ndarray,
-    with_prediction: bool = False,
+def _write_scores(
+    path: Path, dataset: Dataset, rows: np.ndarray, more: dict[str, np.ndarray], scores: np.ndarray
 ) -> None:
-    classes: Sequence[str] = dataset.classes
-    lines = [
-        ["path", "label", *["prediction"] * with_prediction, *(f"p_{name}" for name in classes)]
-    ]
-    for row, own in zip(rows, scores.astype(np.float32), strict=True):
-        example = dataset.examples[row]
-        lines.append(
-            [example.path, example.label, *[classes[own.argmax()]] * with_prediction, *own]
-        )
-    tables.write_csv(path, lines)
+    columns = {name: dataset.column(name)[rows] for name in ("path", "label")} | more
+    header = [*columns, *(f"p_{name}" for name in dataset.classes)]
+    lines = zip(*columns.values(), *scores.astype(np.float32).T, strict=True)
+    tables.write_csv(path, [header, *lines])
 
 
 def _typical(outcome: summary.Outcome) -> list[int]:

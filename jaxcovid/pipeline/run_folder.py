@@ -1,60 +1,191 @@
-"""A run folder: one writer at a time, and one recipe on one data set."""
+"""A run folder: one writer at a time, and one recipe on one data set.
+
+A run that is to overwrite another trains beside it, in `_next/` under `checkpoints/` and `logs/`.
+The old one is touched only once the new one is whole.
+"""
 
 import contextlib
+import dataclasses
 import uuid
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import filelock
 
-from jaxcovid import settings, storage
+from jaxcovid import outputs, settings, storage
 from jaxcovid.errors import InputError
+from jaxcovid.pipeline import member_work
 from jaxcovid.training import hosts
+from jaxcovid.training.loop import Folders
 
-FORMAT = 1
-IDENTITY, LOCK = "run.json", f"{storage.MARKER}run.lock"
-CONTENTS = (
-    *("recipe.toml", "manifest.csv", "left_out.csv", "metrics.json", "predictions.csv"),
-    *("report.html", "checkpoints", "logs", "scores", "figures", "tables", "model"),
-)
+FORMAT = 2
+STATE, LOCK, OWNER = "run.json", f"{outputs.MARKER}run.lock", f"{outputs.MARKER}work"
+NEXT = "_next"
 Identity = dict[str, Any]
 
 
-@contextlib.contextmanager
-def claimed(folder: Path) -> Iterator[None]:
-    """Hold a folder for this job. The system frees the lock if the process dies."""
-    lock = filelock.FileLock(folder / LOCK, timeout=0)
+@dataclass(frozen=True)
+class State:
+    """The content of `run.json`.
 
-    def acquire() -> str:
-        if folder.exists() and not folder.is_dir():
-            raise InputError(f"{folder} is a file. Name a new folder for the run.")
-        if not (folder / IDENTITY).exists() and any(folder.glob("[!.]*")):
-            raise InputError(f"{folder} holds files and is not a run. Name a new or empty folder.")
-        folder.mkdir(parents=True, exist_ok=True)
+    Attributes:
+        identity: That of the work in `checkpoints/`. Empty where it is not known.
+        next: That of the run that is to overwrite it, if one has begun.
+        token: Tells this run's `checkpoints/` from another's, where that is a link.
+    """
+
+    identity: Identity = dataclasses.field(default_factory=dict)
+    next: Identity = dataclasses.field(default_factory=dict)
+    token: str = dataclasses.field(default_factory=lambda: uuid.uuid4().hex)
+    format: int = FORMAT
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+    overwrite: bool
+
+    @property
+    def results(self) -> outputs.OutputFolder:
+        return outputs.OutputFolder(self.path, "run")
+
+    @property
+    def is_finished(self) -> bool:
+        return (self.path / "model" / "model.json").exists()
+
+    def work(self, beside: bool = False) -> Folders:
+        return Folders(*(self.path / name / (NEXT if beside else "") for name in Folders._fields))
+
+    @contextlib.contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Hold the folder for this job. The system frees the lock if the process dies."""
+        lock = filelock.FileLock(self.path / LOCK, timeout=0)
+
+        def acquire() -> str:
+            self._require_ours()
+            self.path.mkdir(parents=True, exist_ok=True)
+            try:
+                lock.acquire()
+            except filelock.Timeout as error:
+                raise InputError(
+                    f"Another process is writing to {self.path}. Wait, or use another folder."
+                ) from error
+            for top in (self.path, *self.work()):
+                for draft in list(top.rglob(storage.DRAFTS)):
+                    storage.remove(draft)
+            (token := storage.draft_in(self.path)).touch()
+            return token.name
+
         try:
-            lock.acquire()
-        except filelock.Timeout as error:
-            raise InputError(
-                f"Another process is writing to {folder}. Wait, or use another folder."
-            ) from error
-        for draft in list(folder.rglob(f"{storage.PARTIAL}*")):
-            storage.remove(draft)
-        token = f"{storage.PARTIAL}{uuid.uuid4().hex}"
-        (folder / token).touch()
-        return token
+            token = self.path / hosts.on_leader(acquire)
+            seen = hosts.gather_json(token.exists())
+            hosts.on_leader(token.unlink)
+            if not all(seen):
+                raise InputError(
+                    f"Host {seen.index(False)} cannot see {self.path}. Use a shared file system."
+                )
+            yield
+        finally:
+            lock.release()
 
-    try:
-        token = folder / hosts.on_leader(acquire)
-        seen = hosts.gather_json(token.exists())
-        hosts.on_leader(token.unlink)
-        if not all(seen):
+    def check(self, identity: Identity) -> None:
+        """Refuse a folder whose work came from other settings or data. Members may be added."""
+        old = self._state().identity
+        if self.overwrite or not self._has_work():
+            return
+        if not old:
             raise InputError(
-                f"Host {seen.index(False)} cannot see {folder}. Use a shared file system."
+                f"{self.path / STATE} is damaged or missing, so the run cannot be resumed. Use "
+                "another folder, or add --overwrite."
             )
-        yield
-    finally:
-        lock.release()
+        added = any(key.startswith("members.") and key not in old for key in identity)
+        changed = [
+            key
+            for key, value in old.items()
+            if identity.get(key, None if key.startswith("members.") else value) != value
+            and not (added and key == "fusion.members")
+        ]
+        if changed:
+            what = f"another recipe ({', '.join(changed)})"
+            what = "other data, or another split of it" if changed == ["images"] else what
+            raise InputError(
+                f"{self.path} holds a run of {what}. Use another folder, or add --overwrite."
+            )
+
+    def begin(self, identity: Identity) -> bool:
+        """Make ready to train or to resume. True if that is to happen beside an older run."""
+        self.check(identity)
+        state = self._state()
+        self._claim_checkpoints(state)
+        self.results.record(_results_of_format_1(state.identity) if state.format == 1 else {})
+        resumes = identity == state.identity and not self.is_finished
+        beside = self.overwrite and self._has_work() and not resumes
+        if not beside:
+            member_work.discard(self.work(), _members(identity) - _members(state.identity))
+            self._write(dataclasses.replace(state, identity=identity))
+        elif identity != state.next:
+            member_work.discard(self.work(beside), _members(identity) | _members(state.next))
+            self._write(dataclasses.replace(state, next=identity))
+        return beside
+
+    def succeed(self) -> None:
+        """Once its results are in place, the run that trained beside the old one becomes the run."""
+        state = self._state()
+        member_work.discard(self.work(), _members(state.identity) | _members(state.next))
+        self._write(State(state.next, token=state.token))
+        member_work.move(self.work(beside=True), self.work())
+
+    def _require_ours(self) -> None:
+        if self.path.exists() and not self.path.is_dir():
+            raise InputError(f"{self.path} is a file. Name a new folder for the run.")
+        for folder in self.work():
+            if folder.is_symlink() and not folder.is_dir():
+                raise InputError(f"{folder} is a link to no folder. Mend it, or remove it.")
+        # Links, made beforehand, may put the bulky parts on another disk.
+        others = [p for p in self.path.glob("[!.]*") if not (p in self.work() and p.is_symlink())]
+        if others and not self.results.is_marked and not self._state().identity:
+            raise InputError(
+                f"{self.path} holds files and is not a run. Name a new or empty folder."
+            )
+
+    def _claim_checkpoints(self, state: State) -> None:
+        folder = self.work().checkpoints
+        if not folder.is_symlink():
+            return
+        owner = folder / OWNER
+        if owner.exists():
+            is_ours = owner.read_text() == state.token
+        else:
+            is_ours = bool(state.identity) or not any(folder.iterdir())
+        if not is_ours:
+            raise InputError(
+                f"{folder} links to a folder that holds other work. Link it to an empty one."
+            )
+        self._write(state)
+        storage.write_text(owner, state.token)
+
+    def _has_work(self) -> bool:
+        main, beside = self.work().checkpoints, self.work(beside=True).checkpoints
+        files = (path for path in main.glob("*/**/*") if beside not in path.parents)
+        return self.is_finished or any(path.is_file() for path in files)
+
+    def _state(self) -> State:
+        try:
+            content = storage.read_json(self.path / STATE)
+            if content["format"] > FORMAT and "identity" in content:
+                raise InputError(f"{self.path} is a run of a newer format. Upgrade jaxcovid.")
+            state = State(**content)
+            known = all(not own or own["images"] for own in (state.identity, state.next))
+            return state if known else State()
+        except InputError:
+            raise
+        except (OSError, ValueError, KeyError, TypeError):
+            return State()
+
+    def _write(self, state: State) -> None:
+        storage.write_json(self.path / STATE, dataclasses.asdict(state) | {"format": FORMAT})
 
 
 def identity_of(recipe: settings.Recipe, weights: dict[str, str]) -> Identity:
@@ -71,29 +202,13 @@ def identity_of(recipe: settings.Recipe, weights: dict[str, str]) -> Identity:
     return flat
 
 
-def check(folder: Path, identity: Identity) -> None:
-    """Refuse a folder whose work came from other settings or data. Members may be added."""
-    has_work = (folder / "model").exists() or any(
-        p.is_file() for p in folder.glob("checkpoints/**/*")
-    )
-    if not has_work or not (folder / IDENTITY).exists():
-        return
-    old = storage.read_json(folder / IDENTITY)["identity"]
-    added = any(key.startswith("members.") and key not in old for key in identity)
-    changed = [
-        key
-        for key, value in old.items()
-        if identity.get(key, None if key.startswith("members.") else value) != value
-        and not (added and key == "fusion.members")
-    ]
-    if changed:
-        what = "other data" if changed == ["images"] else f"another recipe ({', '.join(changed)})"
-        raise InputError(f"{folder} holds a run of {what}. Use another folder, or add --overwrite.")
+def _members(identity: Identity) -> set[str]:
+    names = (key.removeprefix("members.") for key in identity if key.startswith("members."))
+    return set(filter(settings.MEMBER_NAME.fullmatch, names))
 
 
-def begin(folder: Path, identity: Identity, overwrite: bool) -> None:
-    if overwrite:
-        for name in CONTENTS:
-            storage.remove(folder / name)
-    check(folder, identity)
-    storage.write_json(folder / IDENTITY, {"format": FORMAT, "identity": identity})
+def _results_of_format_1(identity: Identity) -> dict[str, str]:
+    """It has no ledger. With no digest, its members' files move aside once they are outdated."""
+    forms = [f"scores/{split}/{{}}.csv" for split in ("validation", "test")]
+    forms += [f"model/{kind}/{{}}.safetensors" for kind in ("trunks", "members")]
+    return {form.format(name): "" for name in _members(identity) for form in forms}

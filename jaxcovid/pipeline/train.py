@@ -20,7 +20,9 @@ from jaxcovid.pipeline.plugins import run_plugins
 from jaxcovid.pipeline.starting_weights import load_backbones
 from jaxcovid.progress import log
 from jaxcovid.training import hosts
-from jaxcovid.training.loop import Folders
+
+# What a model remembers of its own test split.
+RECORDED = ("accuracy", "balanced_accuracy", "auroc")
 
 
 def train(
@@ -41,39 +43,55 @@ def train(
         recipe: A shipped recipe's name, a TOML file, or the result of `load_recipe`.
         overrides: Recipe keys to change, such as `{"train.epochs": 3}`.
         classes: Classes to rename, merge, or (mapped to "") drop.
-        overwrite: Replace a run of another recipe or other data in `out`.
+        overwrite: Replace the run in `out`, once the new one is whole.
     """
-    spec, folder = recipes.load_recipe(recipe, overrides, classes), Path(out).expanduser()
+    spec = recipes.load_recipe(recipe, overrides, classes)
     run_plugins(spec.plugins)
     require_rules(spec.rules)
     build_ensemble(spec, 2)  # a mistake in the recipe should cost no download and no decoding
     ops.keep_compiled_programs()
-    with run_folder.claimed(folder):
+    run = run_folder.RunFolder(Path(out).expanduser(), overwrite)
+    with run.claimed():
         weights = load_backbones(spec)
         identity = run_folder.identity_of(spec, {n: weights_digest(w) for n, w in weights.items()})
-        if not overwrite:
-            hosts.on_leader(lambda: run_folder.check(folder, identity))
+        hosts.on_leader(lambda: run.check(identity))
         dataset, assigned = _prepare_data(data, spec)
         examples = dataset.with_splits(assigned)
         keys = [key.hex() for key in dataset.keys(np.arange(len(dataset)))]
         identity["images"] = storage.digest(keys, [example[1:] for example in examples])
 
-        def begin() -> None:
-            run_folder.begin(folder, identity, overwrite)
+        def describe(folder: Path) -> None:
             storage.write_text(folder / "recipe.toml", recipes.to_toml(spec))
             manifest.write_manifest(folder / "manifest.csv", examples)
 
-        hosts.on_leader(begin)
+        def begin() -> bool:
+            beside = run.begin(identity)
+            if not run.is_finished:  # else they still describe the model that is there
+                with run.results.publishing(adding=True) as draft:
+                    describe(draft)
+            return beside
+
+        beside = hosts.on_leader(begin)
         shop = Workshop(spec, build_ensemble(spec, len(dataset.classes)), weights, dataset)
-        folders = Folders(folder / "checkpoints", folder / "logs")
+        folders = run.work(beside)
         train_rows, test_rows = (np.flatnonzero(assigned == split) for split in (TRAIN, TEST))
         with shop.computing_ahead(folders):
             shortcuts = hosts.on_leader(lambda: shortcut_baselines(dataset, train_rows, test_rows))
             fitted = protocols.fit_split(shop, assigned, folders)
-        more = {"shortcuts": shortcuts, **protocols.run_protocol(shop, folders)}
-        return results.Metrics(
-            hosts.on_leader(lambda: _finish(folder, shop, assigned, fitted, more))
-        )
+        protocol, unused = protocols.run_protocol(shop, folders)
+
+        def finish() -> results.Metrics:
+            with run.results.publishing() as draft:
+                describe(draft)
+                if protocol:
+                    manifest.write_left_out(draft / "protocol_left_out.csv", unused)
+                more = {"shortcuts": shortcuts, **protocol}
+                metrics = _write_results(draft, shop, assigned, fitted, more)
+            if beside:
+                run.succeed()
+            return metrics
+
+        return results.Metrics(hosts.on_leader(finish))
 
 
 def _prepare_data(data: loading.Data, recipe: settings.Recipe) -> tuple[Dataset, np.ndarray]:
@@ -89,7 +107,7 @@ def _prepare_data(data: loading.Data, recipe: settings.Recipe) -> tuple[Dataset,
     return dataset, assigned
 
 
-def _finish(
+def _write_results(
     folder: Path,
     shop: Workshop,
     assigned: np.ndarray,
@@ -102,7 +120,7 @@ def _finish(
         "trunks": shop.trunk_variables,
         "members": {name: member.variables for name, member in fitted.members.items()},
     }
-    seen = dataset.facts["fingerprint"][assigned != TEST]
+    seen = dataset.facts["signature"][assigned != TEST]
     model = Model(shop.recipe, dataset.classes, shop.ensemble, variables, fitted.fuser, seen, {})
     scored = results.Scored(model, dataset, rows[TEST], fitted.outcome)
     metrics = scored.metrics()
@@ -112,12 +130,10 @@ def _finish(
         "training": {name: member.epochs for name, member in fitted.members.items()},
         **more,
     }
-    model.record.update(
-        {key: metrics[key] for key in ("accuracy", "accuracy_interval", "images", "shortcuts")}
-    )
+    recorded = ["images", "shortcuts", *RECORDED, *(f"{key}_interval" for key in RECORDED)]
+    model.record.update({key: metrics[key] for key in recorded})
     model_files.save(model, folder / "model")
-    for split in (VALIDATION, TEST):
-        scores = {name: member.scores[split] for name, member in fitted.members.items()}
+    for split, scores in fitted.scores.items():
         results.write_member_scores(folder / "scores" / split, dataset, rows[split], scores)
     scored.write(folder, metrics)
     return metrics

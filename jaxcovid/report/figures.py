@@ -14,6 +14,8 @@ from matplotlib.ticker import MaxNLocator
 
 from jaxcovid.evaluation import metrics as measure
 from jaxcovid.evaluation.summary import Outcome
+from jaxcovid.report.checks import lead
+from jaxcovid.report.sheets import SHARES
 
 Json = Mapping[str, Any]
 # Okabe and Ito's colours, which stay distinct under colour blindness.
@@ -30,6 +32,7 @@ STYLE: Any = {
 }
 WIDTH, HEIGHT = 4.2, 3.4
 MAX_LABEL = 24
+BINS = 5
 
 
 class Chart(NamedTuple):
@@ -40,7 +43,7 @@ class Chart(NamedTuple):
 
 
 def charts(metrics: Json, outcome: Outcome) -> Iterator[Chart]:
-    yield _chart("accuracy", "Accuracy, with 95% intervals", _accuracy, metrics)
+    yield _chart("accuracy", f"{SHARES[lead(metrics)]}, with 95% intervals", _accuracy, metrics)
     yield _chart(
         "confusion", f"Confusion matrix of {outcome.rule}", _confusion, outcome, outcome.predicted
     )
@@ -49,7 +52,9 @@ def charts(metrics: Json, outcome: Outcome) -> Iterator[Chart]:
     yield _chart("confusion_best_member", title, _confusion, outcome, outcome.members[best])
     yield _chart("roc", "ROC, each class against the rest", _curves, outcome, False)
     yield _chart("precision_recall", "Precision and recall", _curves, outcome, True)
-    yield _chart("calibration", "Calibration; a dot's area is its images", _calibration, outcome)
+    yield _chart(
+        "calibration", "Calibration by class; a dot's area is its images", _calibration, outcome
+    )
     if any(metrics.get("training", {}).values()):
         for key, title in (("loss", "Training loss"), ("validation_loss", "Validation loss")):
             yield _chart(
@@ -90,8 +95,8 @@ def _accuracy(axes: Axes, metrics: Json) -> None:
     ]
     for row, (_, entry, side) in enumerate(entries):
         colour = COLOURS[side == "rules"]
-        axes.plot(entry["accuracy_interval"], [row, row], "-", color=colour)
-        axes.plot(entry["accuracy"], row, "o", color=colour)
+        axes.plot(entry[f"{lead(metrics)}_interval"], [row, row], "-", color=colour)
+        axes.plot(entry[lead(metrics)], row, "o", color=colour)
     axes.set_yticks(range(len(entries)), [_short(name) for name, _, _ in entries])
     axes.invert_yaxis()
     axes.xaxis.set_major_locator(MaxNLocator(5))
@@ -140,13 +145,17 @@ def _curves(axes: Axes, outcome: Outcome, precision: bool) -> None:
 
 def _calibration(axes: Axes, outcome: Outcome) -> None:
     assert outcome.probabilities is not None
-    weights = np.ones((1, len(outcome.labels)))
-    (count,), (confidence,), (right,) = measure.reliability(
-        outcome.labels, outcome.probabilities, weights
-    )
     axes.plot([0, 1], [0, 1], ":", color="grey")
-    axes.scatter(confidence, right, 8 + 400 * count / count.sum(), alpha=0.7, clip_on=False)
-    _unit_square(axes, "Probability given to the class called", "Share that were right")
+    lines = {}
+    for index, name in enumerate(outcome.classes):
+        given, actual = outcome.probabilities[:, index], outcome.labels == index
+        bins = np.unique(np.minimum(given * BINS, BINS - 1).astype(int), return_inverse=True)[1]
+        count, colour = np.bincount(bins), COLOURS[index % 8]
+        x, y = (np.bincount(bins, values) / count for values in (given, actual))
+        (lines[name],) = axes.plot(x, y, "-", color=colour, linewidth=1)
+        axes.scatter(x, y, 6 + 250 * count / count.sum(), colour, alpha=0.6, clip_on=False)
+    _unit_square(axes, "Probability given to the class", "Share that were of it")
+    _legend(axes, lines)
 
 
 def _training(axes: Axes, histories: Json, key: str) -> None:

@@ -11,7 +11,7 @@ import numpy as np
 from PIL import Image
 
 from jaxcovid import __version__, storage
-from jaxcovid.report import figures, pictures, sheets
+from jaxcovid.report import checks, figures, pictures, sheets
 
 
 def write_report(
@@ -27,19 +27,17 @@ def write_report(
         sheets.paired_tests(metrics),
         sheets.measures(metrics),
         sheets.overall(metrics),
-        sheets.per_class(metrics),
+        *sheets.per_class(metrics),
         *sheets.protocol(metrics),
         *(sheets.counts(metrics["data"]) if "data" in metrics else ()),
     ]
     tables = [sheet for sheet in tables if sheet.rows]
-    with storage.replacing(folder / "tables") as draft:
-        for sheet in tables:
-            sheet.write(draft)
-    with storage.replacing(folder / "figures") as draft:
-        draft.mkdir()
-        for chart in charts:
-            (draft / f"{chart.name}.svg").write_bytes(chart.svg)
-            (draft / f"{chart.name}.pdf").write_bytes(chart.pdf)
+    for sheet in tables:
+        sheet.write(folder / "tables")
+    (folder / "figures").mkdir()
+    for chart in charts:
+        (folder / "figures" / f"{chart.name}.svg").write_bytes(chart.svg)
+        (folder / "figures" / f"{chart.name}.pdf").write_bytes(chart.pdf)
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("jaxcovid.report", "."),
         autoescape=True,
@@ -50,7 +48,9 @@ def write_report(
     environment.filters |= {"embedded": _embedded, "picture": _picture}
     page = environment.get_template("report.html.jinja").render(
         metrics=metrics,
-        checks=sheets.checks(metrics),
+        checks=checks.checks(metrics),
+        lead=checks.lead(metrics),
+        estimate=sheets.estimate,
         tables={sheet.name: sheet for sheet in tables},
         charts={chart.name: chart for chart in charts},
         cases=cases,

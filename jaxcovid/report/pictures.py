@@ -31,10 +31,12 @@ def overlay(pixels: np.ndarray, heat: np.ndarray) -> Image.Image:
     return Image.fromarray((pixels[..., None] * (1 - weight) + colours * weight).astype(np.uint8))
 
 
-def cam_strip(pixels: np.ndarray, maps: Mapping[str, np.ndarray], title: str) -> Image.Image:
+def cam_strip(
+    pixels: np.ndarray, maps: Mapping[str, np.ndarray], title: str, name: str = ""
+) -> Image.Image:
     """The image, then each map over it, side by side."""
     tiles = [Image.fromarray(pixels), *(overlay(pixels, heat) for heat in maps.values())]
-    canvas = Image.new("RGB", (len(tiles) * (TILE + GAP) - GAP, TILE + 2 * CAPTION), "white")
+    canvas = Image.new("RGB", (len(tiles) * (TILE + GAP) - GAP, TILE + 3 * CAPTION), "white")
     for column, (tile, caption) in enumerate(zip(tiles, (title, *maps), strict=True)):
         left = column * (TILE + GAP)
         canvas.paste(tile.resize((TILE, TILE)), (left, CAPTION))
@@ -42,6 +44,7 @@ def cam_strip(pixels: np.ndarray, maps: Mapping[str, np.ndarray], title: str) ->
         if column and not maps[caption].any():
             _write(canvas, left, TILE + CAPTION, NO_EVIDENCE)
     _write(canvas, 0, TILE + CAPTION, "For research, not diagnosis")
+    _write(canvas, 0, TILE + 2 * CAPTION, name)
     return canvas
 
 
@@ -58,4 +61,5 @@ def contact_sheet(rows: Mapping[str, np.ndarray]) -> Image.Image:
 
 
 def _write(canvas: Image.Image, left: int, top: int, text: str) -> None:
-    ImageDraw.Draw(canvas).text((left + 2, top + 3), " ".join(text.split()), "black", font_size=14)
+    line = " ".join(text.encode(errors="replace").decode().split())
+    ImageDraw.Draw(canvas).text((left + 2, top + 3), line, "black", font_size=14)

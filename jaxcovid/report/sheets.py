@@ -1,4 +1,4 @@
-"""Metrics as tables and sentences, for the terminal, the report and papers alike."""
+"""Metrics as tables, for the terminal, the report and papers alike."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -22,6 +22,11 @@ SCORES = {
     "brier": "Brier score",
     "calibration_error": "Calibration error",
 }
+CALIBRATION = {
+    "prevalence": "Share of the images",
+    "mean_probability": "Mean probability",
+    "calibration_error": "Calibration error",
+}
 
 
 def estimate(entry: Json, key: str = "accuracy") -> str:
@@ -32,40 +37,6 @@ def estimate(entry: Json, key: str = "accuracy") -> str:
     scale, digits, unit = (100, 1, "%") if key in SHARES else (1, 3, "")
     bounds = " to ".join(f"{scale * bound:.{digits}f}" for bound in interval or ())
     return f"{scale * value:.{digits}f}{unit}" + (f" ({bounds})" if bounds else "")
-
-
-def checks(metrics: Json) -> list[tuple[bool, str]]:
-    """What a reader must know beside the accuracy, each with whether it is a cause for doubt."""
-    found = []
-    if all(name.startswith("synthetic-") for name in metrics["classes"]):
-        found.append(
-            (True, "The images are synthetic drawings: this says nothing of real radiographs.")
-        )
-    if shortcuts := metrics.get("shortcuts"):
-        found.append((shortcuts["strength"] != "none", shortcuts["verdict"]))
-    if own := metrics.get("own_test"):
-        fell = metrics["accuracy_interval"][1] < own["accuracy_interval"][0]
-        ending = ", so it does not carry over to this data." if fell else "."
-        found.append((fell, f"On its own test split the model scored {estimate(own)}{ending}"))
-    if failures := _failing_sources(metrics.get("by_source", {})):
-        found.append((True, f"It is wrong more often than right on: {'; '.join(failures)}."))
-    if metrics.get("seen_in_training") and metrics["seen_left_out"]:
-        others = metrics["of_seen_patients"]
-        more = f", and {others:,} more of the same patients" if others else ""
-        seen = f"{metrics['seen_in_training']:,} images that it was trained on"
-        found.append((False, f"Left out: {seen}{more}."))
-    if metrics.get("protocol", {}).get("name") == "sources":
-        for name, held in metrics["protocol"]["rounds"].items():
-            if held["images"] and held["accuracy_interval"][1] < metrics["accuracy_interval"][0]:
-                found.append((True, f"Trained without {name}, it scores {estimate(held)} there."))
-    if metrics.get("pretrained") is False:
-        found.append((True, "The backbones started from random weights."))
-    test = metrics["tests"][0]
-    found.append((test["gained"] <= test["lost"], metrics["fusion_verdict"]))
-    found += [
-        (False, line) for line in collapses({metrics["rule"]: metrics["rules"][metrics["rule"]]})
-    ]
-    return found
 
 
 def collapses(rules: Json) -> list[str]:
@@ -86,17 +57,19 @@ def comparison(
     metrics: Json, name: str = "members_and_rules", title: str = "Members and rules"
 ) -> Sheet:
     total = metrics.get("images") or metrics["samples"]
+    keys = ["balanced_accuracy"] * metrics["uneven"] + ["accuracy"]
     rows = [
         [
             kind,
             key + " (the model)" * (kind == "rule" and key == metrics.get("rule")),
-            estimate(entry),
+            *(estimate(entry, metric) for metric in keys),
             f"{entry['right']} of {total}",
         ]
         for kind, side in (("member", "members"), ("rule", "rules"))
         for key, entry in metrics[side].items()
     ]
-    return Sheet(name, title, ["Kind", "Name", "Accuracy (95% interval)", "Right"], rows, labels=2)
+    header = ["Kind", "Name", *(f"{SHARES[key]} (95% interval)" for key in keys), "Right"]
+    return Sheet(name, title, header, rows, labels=2)
 
 
 def measures(metrics: Json) -> Sheet:
@@ -130,15 +103,19 @@ def overall(metrics: Json) -> Sheet:
     return Sheet("overall", "Overall", ["Metric", "Value (95% interval)"], rows)
 
 
-def per_class(metrics: Json) -> Sheet:
-    titles = {
-        k: t for k, t in (SHARES | SCORES).items() if k in next(iter(metrics["per_class"].values()))
-    }
-    rows = [
-        [name, str(entry["images"]), *(estimate(entry, key) for key in titles)]
-        for name, entry in metrics["per_class"].items()
+def per_class(metrics: Json) -> list[Sheet]:
+    def sheet(name: str, title: str, titles: Mapping[str, str]) -> Sheet:
+        rows = [
+            [label, str(entry["images"]), *(estimate(entry, key) for key in titles)]
+            for label, entry in metrics["per_class"].items()
+        ]
+        return Sheet(name, title, ["Class", "Images", *titles.values()], rows)
+
+    own = next(iter(metrics["per_class"].values())).keys() - CALIBRATION.keys()
+    return [
+        sheet("per_class", "By class", {k: t for k, t in (SHARES | SCORES).items() if k in own}),
+        sheet("calibration", "Calibration by class", CALIBRATION),
     ]
-    return Sheet("per_class", "By class", ["Class", "Images", *titles.values()], rows)
 
 
 def paired_tests(metrics: Json) -> Sheet:
@@ -182,11 +159,17 @@ def protocol(metrics: Json) -> list[Sheet]:
     if "protocol" not in metrics:
         return []
     rounds, pooled = metrics["protocol"]["rounds"], metrics["protocol"]["pooled"]
-    rows = [
-        [name, estimate(r), str(r["images"]), str(r["of_unseen_classes"])]
-        for name, r in rounds.items()
-    ]
-    header = ["Held out", "Accuracy (95% interval)", "Scored", "Of classes not in training"]
+    counted = {
+        "images": "Scored",
+        "of_unseen_classes": "Of classes not in training",
+        "trained_on": "Trained on",
+        "validated_on": "Validated on",
+        "tied_to_held_out": "Tied to it by patient or copy",
+        "unused": "Unused",
+    }
+    counted = {key: text for key, text in counted.items() if any(r[key] for r in rounds.values())}
+    rows = [[name, estimate(r), *(str(r[key]) for key in counted)] for name, r in rounds.items()]
+    header = ["Held out", "Accuracy (95% interval)", *counted.values()]
     summary = Sheet("held_out", "Each part, scored by a model trained without it", header, rows)
     if pooled:
         return [summary, comparison(pooled, "cross_validation", "All folds together")]
@@ -196,12 +179,3 @@ def protocol(metrics: Json) -> list[Sheet]:
 def _commonest_error(label: str, entry: Json) -> str:
     wrong = {name: count for name, count in entry["called"].items() if name != label and count}
     return max(wrong, key=wrong.__getitem__, default="")
-
-
-def _failing_sources(sources: Json) -> list[str]:
-    return [
-        f"{label} from {source} ({own['right']} of {own['images']} found)"
-        for source, entry in sources.items()
-        for label, own in entry["classes"].items()
-        if own["accuracy_interval"][1] < 0.5
-    ]

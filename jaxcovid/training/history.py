@@ -1,12 +1,15 @@
 """Per-epoch metrics: the record that early stopping reads, and its JSON lines and TensorBoard logs."""
 
 import json
+import time
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from jaxcovid import storage
 
 Epoch = dict[str, float]
+LINES, EVENTS = "metrics.jsonl", "events.out.tfevents.jaxcovid"
 
 
 @dataclass
@@ -53,21 +56,31 @@ class Logs:
     """Writes `<folder>/metrics.jsonl` and TensorBoard events beside it, each epoch once."""
 
     def __init__(self, folder: Path) -> None:
-        from tensorboardX import SummaryWriter
+        from tensorboardX.record_writer import RecordWriter
 
-        # A resumed run writes its whole history again, without the epochs that it lost.
-        storage.remove(folder)
+        folder.mkdir(parents=True, exist_ok=True)
         self.folder, self._written = folder, 0
-        self._events = SummaryWriter(str(folder.absolute()))
+        # A resumed run writes its whole history again, without the epochs that it lost.
+        (folder / EVENTS).unlink(missing_ok=True)
+        # SummaryWriter's own thread would die with a traceback on a full disk.
+        self._events = RecordWriter(str((folder / EVENTS).absolute()))
+        self._write(file_version="brain.Event:2")
 
     def update(self, history: History) -> None:
         lines = "".join(json.dumps(epoch) + "\n" for epoch in history.epochs)
-        storage.write_text(self.folder / "metrics.jsonl", lines)
+        storage.write_text(self.folder / LINES, lines)
         for epoch in history.epochs[self._written :]:
-            for name in epoch.keys() - {"epoch"}:
-                self._events.add_scalar(name, epoch[name], int(epoch["epoch"]))
+            values = [
+                {"tag": name, "simple_value": epoch[name]} for name in epoch if name != "epoch"
+            ]
+            self._write(step=int(epoch["epoch"]), summary={"value": values})
         self._written = len(history.epochs)
         self._events.flush()
 
     def close(self) -> None:
         self._events.close()
+
+    def _write(self, **fields: Any) -> None:
+        from tensorboardX.proto.event_pb2 import Event
+
+        self._events.write(Event(wall_time=time.time(), **fields).SerializeToString())

@@ -101,7 +101,7 @@ def on_leader(action: Callable[[], Any]) -> Any:
     if is_leader():
         try:
             result = action()
-        except InputError as error:
+        except (InputError, OSError) as error:
             failure = str(error)
     result, failure = gather_json([result, failure])[0]
     if failure:

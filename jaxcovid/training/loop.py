@@ -46,12 +46,14 @@ def fit(
     state = parallel.replicate(jax.jit(trainer.start)(variables))
     best = _on_host(state.variables)
     del variables
-    if (saved := hosts.on_leader(checkpoints.latest)) is not None:
-        (state, best), notes = checkpoints.restore(saved, (state, best))
+    if restored := checkpoints.restore((state, best)):
+        (state, best), notes = restored
         state, history = parallel.replicate(state), History(**notes)
         progress.log.info("%s: resuming in epoch %d.", name, len(history.epochs) + 1)
     run_steps = parallel.map_training(trainer.steps)
     step = int(state.step)
+    saved = step if restored else None
+    del restored
     images = int((feeder.lanes.rows >= 0).sum()) * (spec.epochs - len(history.epochs))
 
     with contextlib.ExitStack() as stack:

@@ -3,12 +3,20 @@ import os
 
 import numpy as np
 import pytest
+from jax._src.compilation_cache import compress_executable
 
-from jaxcovid import InputError, storage
+import jaxcovid
+from jaxcovid import InputError, user_cache
 from jaxcovid.data import cache, images
+from jaxcovid.data.phantoms import write_phantoms
 from jaxcovid.data.pixels import PixelCache
-from tests.helpers import picture, save
+from jaxcovid.models.ensemble import Trunk
+from jaxcovid.ops.compilation import program_folder
+from jaxcovid.pipeline.features import TrunkOutputs
+from jaxcovid.pipeline.loading import load_dataset
+from tests.helpers import TINY, contents, picture, save
 
+PROGRAM = f"jit_f-{'0' * 64}-cache"
 ROW = np.dtype([("values", np.float32, 250)])
 
 
@@ -65,8 +73,62 @@ def test_a_full_disk_or_a_cut_file_leaves_nothing_to_trust(own_cache, monkeypatc
     assert not any(key(number) in cache.Store("test", ROW) for number in range(8))
 
 
-def test_clearing_spares_other_files(own_cache, call):
-    fill(range(4))
-    (own_cache / "mine.txt").write_text("keep")
+def test_clearing_and_trimming_spare_other_files(own_cache, call, monkeypatch):
+    folder = fill(range(4)).folder.relative_to(own_cache)
+    write_phantoms(user_cache.private_folder("phantoms"), 1, 32)
+    programs = program_folder()
+    (programs / PROGRAM).write_bytes(b"code")
+    places = (".", "arrays", "arrays/mine", folder, "programs", "phantoms/synthetic-clear")
+    theirs = {
+        f"{place}/{name}".removeprefix("./"): b"keep"
+        for place in (*places, programs.relative_to(own_cache))
+        for name in ("mine.rows", "x.png")
+    }
+    for name, content in theirs.items():
+        (own_cache / name).parent.mkdir(exist_ok=True)
+        (own_cache / name).write_bytes(content)
+    monkeypatch.setenv("JAXCOVID_CACHE_GB", "0")
+    cache.trim()
     assert call("cache", "--clear")[0] == 0
-    assert (storage.cache_bytes(), [path.name for path in own_cache.iterdir()]) == (0, ["mine.txt"])
+    assert (user_cache.size(), contents(own_cache)) == (0, theirs)
+
+
+def test_the_cache_is_private_even_in_a_shared_folder(own_cache, monkeypatch):
+    monkeypatch.setattr("jaxcovid.pipeline.demo.PER_CLASS", 1)
+    monkeypatch.setattr("jaxcovid.pipeline.demo.train", lambda *_, **__: fill(range(4)))
+    jaxcovid.demo()
+    assert [path.stat().st_mode & 0o77 for path in (own_cache, *own_cache.iterdir())] == [0] * 3
+    for path in (own_cache, own_cache / "arrays"):
+        path.chmod(0o755)
+    fill(range(4))
+    assert [path.stat().st_mode & 0o77 for path in (own_cache, own_cache / "arrays")] == [0o55, 0]
+
+
+def test_no_program_is_loaded_that_others_could_have_written(own_cache):
+    (program := program_folder() / PROGRAM).write_bytes(compress_executable(b"code"))
+    assert (program_folder(), program.exists()) == (program.parent, True)
+    program.parent.chmod(0o777)
+    assert (program_folder().stat().st_mode & 0o77, program.exists()) == (0, False)
+    own_cache.chmod(0o777)
+    assert program_folder() is None
+
+
+def test_a_damaged_program_makes_way_for_a_new_one(own_cache):
+    (program := program_folder() / PROGRAM).write_bytes(compress_executable(b"code" * 99)[:-5])
+    program_folder()
+    assert not program.exists()
+
+
+def test_views_are_computed_again_when_the_augmentation_changes(images, monkeypatch):
+    recipe = jaxcovid.load_recipe(TINY, {"augment.mirror": True})
+    dataset, rows = load_dataset(images, recipe.data), np.arange(2)
+    module, variables = jaxcovid.backbones.load("small_cnn", False, stage="block1")
+
+    def spread_of_a_view():
+        outputs = TrunkOutputs("a", Trunk((), module, 1), variables, dataset, recipe)
+        outputs.ensure(rows, 1)
+        return np.ptp(outputs.take(rows, np.ones(2, int)), axis=0).max()
+
+    assert spread_of_a_view() > 0
+    monkeypatch.setattr("jaxcovid.models.ensemble.augment", lambda x, *_: 0 * x)
+    assert spread_of_a_view() == 0

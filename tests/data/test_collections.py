@@ -1,3 +1,4 @@
+import gzip
 import http.server
 import itertools
 import json
@@ -5,16 +6,18 @@ import shutil
 import threading
 import zipfile
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import openpyxl
 import pytest
 
-from jaxcovid import InputError, settings, storage
+from jaxcovid import InputError, settings
 from jaxcovid.data import read_collection
+from jaxcovid.outputs import OutputFolder
 from jaxcovid.pipeline.loading import load_dataset
 from tests.data.test_images import dicom
-from tests.helpers import class_folders, picture, save
+from tests.helpers import class_folders, picture, save, table
 
 SEEDS = itertools.count(1000)
 
@@ -174,6 +177,104 @@ def test_unclear_tables_name_the_cause(content, cause, tmp_path):
         read(tmp_path / "labels.csv")
 
 
+def test_only_cohens_table_is_read_as_cohens(tmp_path):
+    tree(tmp_path, "0.png", "1.png")
+    rows = [("0.png", "ill", "Pneumothorax", "L"), ("1.png", "well", "Pneumocystis", "PA")]
+    assert labels(table(tmp_path / "a.csv", rows, "path,label,finding,view")) == {
+        "ill": 1,
+        "well": 1,
+    }
+    assert labels(table(tmp_path / "a.csv", rows, "path,note,finding,view")) == {
+        "Pneumothorax": 1,
+        "Pneumocystis": 1,
+    }
+    rows = [(*row[:3], "PA", number, "X-ray", "") for number, row in enumerate(rows)]
+    header = "filename,{},finding,view,patientid,modality,folder"
+    assert labels(table(tmp_path / "a.csv", rows, header.format("note"))) == {
+        "Pneumothorax": 1,
+        "Pneumonia": 1,
+    }
+    assert labels(table(tmp_path / "a.csv", rows, header.format("label"))) == {"ill": 1, "well": 1}
+
+
+@pytest.mark.parametrize(
+    ("folders", "name", "cause"),
+    [
+        (
+            ("images_001/images", "images_002/images"),
+            "Data_Entry.csv",
+            "Image Index, Finding Labels",
+        ),
+        (("left", "right"), "Data_Entry.csv.gz", "compressed"),
+        (("images_001/images", "images_002/images"), None, "images_001 is where images are stored"),
+        (("stage_2_train_images", "stage_2_test_images"), None, "not a class"),
+        (("CXR_png", "ManualMask"), None, "not a class"),
+    ],
+)
+def test_folders_never_stand_in_for_a_table(folders, name, cause, tmp_path):
+    tree(tmp_path / "wrapper", *(f"{folder}/1.png" for folder in folders))
+    if name:
+        content = b"Image Index,Finding Labels\n1.png,Mass"
+        packed = gzip.compress(content) if name.endswith(".gz") else content
+        (tmp_path / "wrapper" / name).write_bytes(packed)
+    with pytest.raises(InputError, match=cause):
+        read(tmp_path)
+
+
+def test_a_table_beside_known_classes_or_of_predictions_is_passed_over(tmp_path):
+    table(tree(tmp_path / "a", "COVID/1.png", "Other/2.png") / "notes.csv", [], "age,sex")
+    table(tree(tmp_path / "b", "x/1.png", "y/2.png") / "p.csv", [], "path,prediction,p_x,p_y,error")
+    assert (len(labels(tmp_path / "a")), len(labels(tmp_path / "b"))) == (2, 2)
+
+
+@pytest.mark.parametrize("joined", ["Atelectasis|Effusion", '"Effusion, Mass"'])
+def test_several_findings_are_no_class_until_mapped(joined, tmp_path):
+    rows = [("0.png", "Effusion"), ("1.png", joined), ("2.png", "No Finding")]
+    data = table(tree(tmp_path, "0.png", "1.png", "2.png") / "a.csv", rows, "path,label")
+    for options in ({}, {"against_rest": "Effusion"}, {"classes": {"*": "Other"}}):
+        with pytest.raises(InputError, match="several findings"):
+            read(data, **options)
+    mapped = labels(data, against_rest="Effusion", classes={joined.strip('"'): "Effusion"})
+    assert mapped == {"Effusion": 2, "non-Effusion": 1}
+
+
+def test_labels_in_two_unicode_forms_are_one_class(tmp_path):
+    rows = [("0.png", "Neumon\u00eda"), ("1.png", "Neumoni\u0301a")]
+    data = table(tree(tmp_path, "0.png", "1.png") / "a.csv", rows, "path,label")
+    assert labels(data) == {"Neumon\u00eda": 2}
+
+
+def test_a_file_listed_twice_is_one_image_and_never_takes_a_guessed_label(tmp_path):
+    rows = [("0.png", "a", 7, "train"), ("./0.png", "a", 8, "test"), ("1.png", "a", 8, "test")]
+    rows += [("2.png", "a", 9, "train"), ("2.png", "b", 9, "train")]
+    table(tree(tmp_path, "0.png", "1.png", "2.png") / "a.csv", rows, "path,label,patient,split")
+    assert found(tmp_path) == [("0.png", "a", "7", "", "test"), ("1.png", "a", "7", "", "test")]
+    assert Counter(reason for _, reason in read(tmp_path).left_out) == {
+        "the same file again": 1,
+        "listed under several labels": 2,
+    }
+
+
+@pytest.mark.parametrize(
+    ("places", "patient", "people"),
+    [
+        (("north", "south"), "1", 2),
+        (("north", "south"), "P001", 2),
+        (("north", "south"), "MRN40071234", 1),
+        (("north/train", "north/test"), "1", 1),
+    ],
+)
+@pytest.mark.parametrize("in_dicom", [False, True])
+def test_patients_of_several_collections(places, patient, people, in_dicom, tmp_path):
+    for place in places:
+        ids = (patient, f"{patient}0")
+        table(tmp_path / place / "a.csv", [(own, "COVID", "" if in_dicom else own) for own in ids])
+        for own in ids:
+            header = dicom(picture(next(SEEDS)), 8, PatientID=own if in_dicom else "")
+            header.save_as(tmp_path / place / own, enforce_file_format=True)
+    assert len(set(read(*(tmp_path / place for place in places)).column("patient"))) == 2 * people
+
+
 def test_deeper_folders(tmp_path):
     assert found(tree(tmp_path / "a", "east/COVID/1.png", "west/Normal/2.png")) == [
         ("1.png", "COVID", "", "east", ""),
@@ -190,7 +291,7 @@ def test_deeper_folders(tmp_path):
 def test_empty_classes_stray_files_and_link_loops(tmp_path):
     tree(tmp_path, "a/1.png", "b/2.png", "figure.png")
     (tmp_path / "c").mkdir()
-    tree(storage.output_folder(tmp_path / "results", "audit"), "contact_sheet.png")
+    tree(OutputFolder.claim(tmp_path / "results", "audit").path, "contact_sheet.png")
     (tmp_path / "a" / "notes.txt").write_text("hello")
     (tmp_path / "a" / "loop").symlink_to(tmp_path)
     dataset = read(tmp_path)
@@ -247,15 +348,18 @@ def test_hostile_archives_are_refused(name, megabytes, cause, tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["a.zip"]
 
 
-def test_kaggle_through_a_local_stand_in(tmp_path, monkeypatch):
+def test_kaggle_through_a_local_stand_in(tmp_path, monkeypatch, capfd):
     archive = Path(
         shutil.make_archive(tmp_path / "a", "zip", class_folders(tmp_path / "d", 2))
     ).read_bytes()
+
+    downloads = []
 
     class Kaggle(http.server.BaseHTTPRequestHandler):
         def do_POST(self):
             request = self.rfile.read(int(self.headers.get("Content-Length", 0)))
             download = "Download" in self.path or self.command == "GET"
+            downloads.extend([self.path] * download)
             body = archive if download else json.dumps({"currentVersionNumber": 1}).encode()
             self.send_response(404 if b"missing" in request else 200)
             self.send_header("Content-Type", "application/zip" if download else "application/json")
@@ -274,7 +378,10 @@ def test_kaggle_through_a_local_stand_in(tmp_path, monkeypatch):
         monkeypatch.setenv("KAGGLE_KEY", "test")
         monkeypatch.delenv("KAGGLE_API_TOKEN", raising=False)
         try:
-            assert len(read_collection("kaggle:owner/name").examples) == 6
+            with ThreadPoolExecutor(3) as pool:
+                at_once = pool.map(read_collection, ["kaggle:owner/name"] * 3)
+            assert [len(collection.examples) for collection in at_once] == [6] * 3
+            assert (len(downloads), capfd.readouterr().out) == (1, "")
             with pytest.raises(InputError, match="Could not fetch"):
                 read_collection("kaggle:owner/missing")
         finally:

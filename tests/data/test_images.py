@@ -1,3 +1,4 @@
+import importlib.util
 import io
 import struct
 import zlib
@@ -115,6 +116,42 @@ def test_arrays_read_as_files_do():
         np.testing.assert_array_equal(read_array(array, 96), CHEST)
 
 
+@pytest.mark.parametrize("bits", [10, 12, 14])
+@pytest.mark.parametrize("spot", [np.s_[5, 5], np.s_[4:20, 4:20]], ids=["hot pixel", "marker"])
+def test_pixels_at_the_limit_do_not_darken_the_rest(bits, spot, tmp_path):
+    samples, expected = deep(bits), CHEST.copy()
+    samples[spot], expected[spot] = 65535, 255
+    pixels = read_image(save(tmp_path / "x.png", samples), 96)
+    assert np.abs(pixels.astype(int) - expected).max() <= 1
+
+
+def test_fractions_may_overshoot_both_ends():
+    fractions = np.float32(CHEST / 255)
+    fractions[CHEST == 255], fractions[CHEST == 0] = 1.05, -0.03
+    np.testing.assert_array_equal(read_array(fractions, 96), CHEST)
+
+
+@pytest.mark.parametrize("top", [1.0, 1.1, 255, 1023, 2047, 3072, 4095, 32767])
+def test_one_more_level_never_dims_a_picture_at_a_stroke(top):
+    ramp = np.linspace(0, 1.2, 96 * 96).clip(max=1).reshape(96, 96)
+    below, above = (read_array(ramp * high, 96).astype(int) for high in (top, top * 1.002))
+    assert np.abs(below - above).max() <= 2
+    assert below.max() >= 191
+
+
+def with_entries(entries, declared, first=0):
+    table = pydicom.Dataset()
+    table.add_new("LUTDescriptor", "US", [256, first % 65536, declared])
+    table.add_new("LUTData", "OW", entries.tobytes())
+    return dicom(
+        CHEST.astype(np.int16 if first < 0 else np.uint16) + first, 16, VOILUTSequence=[table]
+    )
+
+
+def ramp(bits, kind="<u2"):
+    return np.round(np.linspace(0, 2**bits - 1, 256)).astype(kind)
+
+
 def with_lookup_table():
     table = pydicom.Dataset()
     table.add_new("LUTDescriptor", "US", [256, 1000, 12])
@@ -157,6 +194,11 @@ DICOMS = {
     ),
     "signed, rescaled, windowed": windowed,
     "voi lut": with_lookup_table,
+    "lut of 8 bits": lambda: with_entries(ramp(8), 8),
+    "lut of 8 bits, packed": lambda: with_entries(ramp(8, "u1"), 8),
+    "lut deeper than declared": lambda: with_entries(ramp(16), 12),
+    "lut shallower than declared": lambda: with_entries(ramp(12), 16),
+    "lut from a negative value": lambda: with_entries(ramp(16), 16, -100),
     "rle": lambda: compressed(uid.RLELossless),
     "jpeg 2000": lambda: compressed(uid.JPEG2000Lossless),
     "jpeg": baseline_jpeg,
@@ -169,9 +211,26 @@ def test_dicom(kind, tmp_path):
     assert_shows_the_chest(tmp_path / "IM0001")
 
 
-def test_lossless_and_12_bit_jpeg_have_decoders():
-    for syntax in (uid.JPEGLosslessSV1, uid.JPEGExtended12Bit, uid.JPEGLSLossless):
-        assert "pylibjpeg" in pydicom.pixels.get_decoder(syntax).available_plugins
+@pytest.mark.parametrize("photometric", ["MONOCHROME1", "MONOCHROME2"])
+@pytest.mark.parametrize(("kind", "padding"), [(np.int16, -2000), (np.uint16, 5000)])
+def test_padding_is_black_and_no_part_of_the_range(kind, padding, photometric, tmp_path):
+    expected = np.tile(np.linspace(0, 255, 96).round(), (96, 1))
+    samples = (16 * (255 - expected if photometric == "MONOCHROME1" else expected)).astype(kind)
+    samples[:20], expected[:20] = padding, 0
+    dataset = dicom(samples, 16, photometric, PixelPaddingValue=padding)
+    dataset.save_as(tmp_path / "x.dcm", enforce_file_format=True)
+    np.testing.assert_array_equal(read_image(tmp_path / "x.dcm", 96), expected)
+
+
+@pytest.mark.skipif(importlib.util.find_spec("libjpeg") is not None, reason="it is installed")
+@pytest.mark.parametrize("syntax", [uid.JPEGLosslessSV1, uid.JPEGExtended12Bit, uid.JPEGLSLossless])
+def test_jpeg_that_needs_the_gpl_decoder_names_the_extra(syntax, tmp_path):
+    dataset = baseline_jpeg()
+    dataset.update({"BitsAllocated": 16, "BitsStored": 12, "HighBit": 11})
+    dataset.file_meta.TransferSyntaxUID = syntax
+    dataset.save_as(tmp_path / "x.dcm", enforce_file_format=True)
+    with pytest.raises(UnreadableError, match=r"\.\[jpeg\]"):
+        read_image(tmp_path / "x.dcm")
 
 
 @pytest.mark.parametrize(

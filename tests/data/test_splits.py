@@ -1,14 +1,13 @@
-import io
 import json
 
 import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image, ImageEnhance
+from PIL import Image
 
 import jaxcovid
-from jaxcovid.data import duplicates, read_array, splits
-from tests.helpers import chest, class_folders, picture, rows_of, save
+from jaxcovid.data import splits
+from tests.helpers import class_folders, picture, rows_of, save
 
 
 def assign(labels, groups, given=None, seed=0):
@@ -57,23 +56,9 @@ def test_chains_of_patients_and_copies_are_one_group():
     assert len(set(groups)) == 3
 
 
-def test_copies_are_found_and_other_chests_are_not(monkeypatch):
-    monkeypatch.setattr(duplicates, "BLOCK", 7)
-    chests = [chest(seed, 200) for seed in range(40)]
-    jpeg, original = io.BytesIO(), Image.fromarray(chests[0])
-    original.save(jpeg, "JPEG", quality=40)
-    copies = [
-        original.resize((90, 120)),
-        Image.open(jpeg),
-        ImageEnhance.Brightness(original).enhance(1.3),
-    ]
-    prints = duplicates.fingerprints(
-        np.stack([read_array(image, 96) for image in [*chests, *copies]])
-    )
-    groups = duplicates.find_groups(prints)
-    assert len(set(groups)) == 40
-    assert set(groups[40:]) == {groups[0]}
-    assert duplicates.find_among(prints[:40], prints[40:]).tolist() == [True] + [False] * 39
+def test_a_large_given_test_set_leaves_the_rest_to_train_on():
+    assigned = assign([0, 1] * 220, np.arange(440), ["train"] * 40 + ["test"] * 400)
+    assert [(assigned == split).sum() for split in ("train", "validation")] == [36, 4]
 
 
 def test_audit_names_what_is_wrong(call, tmp_path):

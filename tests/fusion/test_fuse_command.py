@@ -3,6 +3,7 @@ import json
 import numpy as np
 import pytest
 
+import jaxcovid
 from jaxcovid import InputError, fusion
 from jaxcovid.evaluation.score_sets import read_score_set
 from tests.fusion.test_rules import ensemble
@@ -59,8 +60,38 @@ def pandas_files(folder):
     np.savetxt(folder / "labels.csv", LABELS)
 
 
+def with_index(path, header, values, order):
+    write(path, [["", *header], *([i, *np.atleast_1d(values[i])] for i in order)])
+
+
+def shuffled_by_pandas(folder):
+    with_index(folder / "a.csv", range(3), SCORES[0], range(30))
+    with_index(folder / "b.csv", range(3), SCORES[1], np.roll(range(30), 7))
+    with_index(folder / "labels.csv", [0], LABELS, range(29, -1, -1))
+
+
+def labels_with_their_old_index(folder):
+    pandas_files(folder)
+    write(folder / "labels.csv", [["", "y"], *([500 - 3 * i, y] for i, y in enumerate(LABELS))])
+
+
+def series_without_index(folder):
+    write(plain_files(folder) / "labels.csv", [[0], *LABELS[:, None]])
+
+
+def accents_in_two_forms(folder):
+    for member in (0, 1):
+        write(folder / f"{'ab'[member]}.csv", [["x", "\u00e9", "z"], *SCORES[member]])
+    write(folder / "labels.csv", np.array(["x", "e\u0301", "z"])[LABELS, None])
+
+
 @pytest.mark.parametrize(
-    "form", [plain_files, wide_file, files_with_ids, spreadsheet_files, pandas_files]
+    "form",
+    [
+        *(plain_files, wide_file, files_with_ids, spreadsheet_files, pandas_files),
+        *(shuffled_by_pandas, labels_with_their_old_index, series_without_index),
+        accents_in_two_forms,
+    ],
 )
 def test_every_form_gives_the_same_scores(form, tmp_path):
     form(tmp_path)
@@ -87,6 +118,44 @@ def test_what_is_not_probabilities_is_refused(rows, cause, tmp_path):
     write(plain_files(tmp_path) / "a.csv", rows)
     with pytest.raises(InputError, match=cause):
         read_score_set([tmp_path])
+
+
+def test_a_shuffled_file_is_not_read_in_row_order(tmp_path):
+    with_index(plain_files(tmp_path) / "a.csv", range(3), SCORES[0], np.roll(range(30), 7))
+    with pytest.raises(InputError, match="order of their own"):
+        read_score_set([tmp_path])
+
+
+def with_patients(folder, scores, labels, patients):
+    for name, own in zip("ab", scores, strict=True):
+        rows = ([p, y, *row] for p, y, row in zip(patients, labels, own, strict=True))
+        write(folder / f"{name}.csv", [["Patient ID", "label", 0, 1, 2], *rows])
+    return folder
+
+
+def test_a_patients_rows_count_once_and_stay_in_one_fold(tmp_path, monkeypatch):
+    fitted_on = []
+
+    def fit(scores, _):
+        fitted_on.append(np.unique(scores[0], axis=0, return_counts=True)[1])
+        return {}
+
+    monkeypatch.setitem(fusion.RULES, "spy", fusion.Rule(fusion.mean, fit))
+    tests = [
+        jaxcovid.fuse(
+            with_patients(
+                tmp_path / str(n), SCORES.repeat(n, 1), LABELS.repeat(n), np.arange(30).repeat(n)
+            ),
+            rules=["spy"],
+        )["rules"]["spy"]["test"]
+        for n in (1, 6)
+    ]
+    assert tests[1]["gained"] + tests[1]["lost"] > 0
+    assert tests[1]["p_value"] == pytest.approx(tests[0]["p_value"])
+    assert set(np.concatenate(fitted_on[5:])) == {6}
+    others = with_patients(tmp_path / "fit", *ensemble(40, (2, 1), seed=1), range(25, 65))
+    with pytest.raises(InputError, match="5 patients are in both"):
+        jaxcovid.fuse(tmp_path / "1", fit=others)
 
 
 def test_fit_files(call, tmp_path):

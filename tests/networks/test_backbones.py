@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from jaxcovid import InputError, backbones, ops
+from jaxcovid import InputError, backbones, load_recipe, ops, recipes
 from tests.helpers import ROOT, relative_error
 from tests.reference import seeded
 
@@ -21,6 +21,24 @@ def timm_tensors(name):
 def test_every_published_backbone_has_a_reference():
     published = {name: e.timm_name for name, e in backbones.REGISTRY.items() if e.timm_name}
     assert published == seeded.TIMM_NAMES
+
+
+@pytest.mark.parametrize("name", seeded.TIMM_NAMES)
+def test_weights_come_from_where_timm_gets_them(name):
+    entry, theirs = backbones.lookup(name), json.loads(RECORDED[f"{name}.source"].item())
+    assert theirs == {
+        "hf_hub_id": f"timm/{entry.timm_name}" if entry.on_hub else None,
+        "hf_hub_filename": None,
+        "license": entry.licence.lower(),
+    }
+
+
+def test_every_shipped_recipe_can_download_its_weights():
+    for recipe in map(load_recipe, recipes()):
+        names = {member.backbone for member in recipe.members.values()} - {""}
+        assert all(backbones.lookup(name).on_hub for name in names)
+    with pytest.raises(InputError, match=r"not on the hub.*weights=FILE"):
+        backbones.load("legacy_xception")
 
 
 @pytest.mark.parametrize("name", seeded.TIMM_NAMES)
@@ -39,6 +57,7 @@ def test_matches_timm(name, tmp_path):
         (lambda tensors: tensors.pop("blocks.6.0.bn3.bias"), "1 missing"),
         (lambda tensors: tensors.update(extra=np.ones(1, np.float32)), "1 unexpected"),
         (lambda tensors: tensors.update({"bn1.bias": np.ones(1, np.float32)}), "wrong shape"),
+        (lambda tensors: tensors["conv_stem.weight"].fill(0), "damaged"),
     ],
 )
 def test_loader_is_strict_even_past_the_cut(change, message, tmp_path):

@@ -74,9 +74,32 @@ def test_the_best_epoch_is_the_one_kept(images, tmp_path):
     losses = [epoch["validation_loss"] for epoch in epochs]
     assert len(losses) == np.argmin(losses) + 3 < 60
     rows = rows_of(tmp_path / "run" / "scores" / "validation" / "plain.csv")
-    assert -np.mean([np.log(float(row[f"p_{row['label']}"])) for row in rows]) == pytest.approx(
-        min(losses), rel=1e-4
-    )
+    model = jaxcovid.load(tmp_path / "run")
+    model.fuser.calibrations.clear()
+    scores = model.predict([row["path"] for row in rows]).members["plain"]
+    own = scores[range(len(rows)), [model.classes.index(row["label"]) for row in rows]]
+    assert -np.log(own).mean() == pytest.approx(min(losses), rel=1e-4)
+
+
+@pytest.mark.parametrize("tune", ["none", "all"])
+def test_batches_of_one_image_learn(tune, images, tmp_path):
+    member = {"backbone": "small_cnn", "stage": "block2", "tune": tune}
+    overrides = {"train.batch_size": 1, "members": {"a": member}}
+    assert jaxcovid.train(images, tmp_path, TINY, overrides=overrides).accuracy > 0.9
+
+
+def test_a_model_with_nothing_to_learn_says_so_and_gives_the_prevalence(tmp_path, call):
+    for number in range(150):
+        save(
+            tmp_path / "data" / ("COVID" if number % 5 else "Normal") / f"{number}.png",
+            picture(3 * number),
+        )
+    out = call("train", tmp_path / "data", "--out", tmp_path / "run", "--recipe", TINY)[1]
+    assert out.lstrip().startswith("Balanced accuracy")
+    assert "no better than guessing" in out
+    metrics = storage.read_json(tmp_path / "run" / "metrics.json")
+    assert metrics["per_class"]["COVID"]["mean_probability"] == pytest.approx(0.8, abs=0.06)
+    assert metrics["log_loss"] < 0.6  # a constant 0.8 has 0.50, and a constant 0.5 has 0.69
 
 
 def test_frozen_means_frozen(images, tmp_path):

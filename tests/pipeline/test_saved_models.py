@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 import jaxcovid
+from jaxcovid.backbones.xception import Xception
 from jaxcovid.pipeline.model_files import FORMAT
-from tests.helpers import ROOT
+from tests.helpers import ROOT, erase_second_half
 from tests.reference.make_saved_model import probe_images, unpack
 
 
@@ -33,3 +34,19 @@ def test_damaged_and_newer_models_get_a_message(tmp_path):
     unpack(packed, tmp_path)
     with pytest.raises(jaxcovid.InputError, match="Upgrade"):
         jaxcovid.load(tmp_path)
+
+
+@pytest.mark.parametrize("version", range(1, FORMAT + 1))
+def test_weights_that_end_in_zeros_are_refused(version, tmp_path):
+    unpack(saved(version), tmp_path)
+    erase_second_half(tmp_path / "members" / "selected.safetensors")
+    with pytest.raises(jaxcovid.InputError, match=r"selected\.safetensors is damaged"):
+        jaxcovid.load(tmp_path)
+
+
+def test_the_xception_of_format_1_keeps_its_architecture(tmp_path):
+    packed = saved(1)
+    description = packed["model.json"]
+    description["recipe"]["members"]["tuned"] |= {"backbone": "xception", "stage": "stem"}
+    unpack(packed, tmp_path)
+    assert type(jaxcovid.load(tmp_path).ensemble.members["tuned"].network.backbone) is Xception

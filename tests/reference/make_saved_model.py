@@ -13,6 +13,7 @@ from safetensors.numpy import load_file, save_file
 
 import jaxcovid
 from jaxcovid.pipeline.model_files import FORMAT
+from jaxcovid.storage import file_digest
 from tests.helpers import TINY, class_folders, picture
 
 MEMBERS = {
@@ -28,12 +29,15 @@ def probe_images():
 
 
 def unpack(packed, folder):
-    (folder / "model.json").write_text(json.dumps(packed["model.json"]))
     for name, tensors in packed["tensors"].items():
         (folder / name).parent.mkdir(exist_ok=True)
         save_file(
             {key: np.array(values, kind) for key, (kind, values) in tensors.items()}, folder / name
         )
+    # Packing rounds the numbers, so the files are not those that were digested.
+    digests = {name: file_digest(folder / name) for name in packed["model.json"].get("sha256", ())}
+    description = packed["model.json"] | ({"sha256": digests} if digests else {})
+    (folder / "model.json").write_text(json.dumps(description))
 
 
 def pack(folder):

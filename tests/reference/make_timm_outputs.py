@@ -8,6 +8,11 @@ import numpy as np
 from tests.reference import seeded
 
 
+def source(configuration):
+    """Where timm itself gets the weights. The tests hold every registry entry to this."""
+    return {key: configuration.get(key) for key in ("hf_hub_id", "hf_hub_filename", "license")}
+
+
 def record(timm_name):
     import timm
     import torch
@@ -29,6 +34,7 @@ def record(timm_name):
     shapes = {name: [1] if name.startswith("pre_logits") else s for name, s in shapes.items()}
     return {
         "tensors": json.dumps(shapes).encode(),
+        "source": json.dumps(source(model.pretrained_cfg)).encode(),
         "shape": maps.shape,
         "values": np.float32(seeded.sample(maps)),
     }

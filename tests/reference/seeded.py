@@ -14,7 +14,8 @@ TIMM_NAMES = {
     "efficientnet_b0": "efficientnet_b0.ra_in1k",
     "resnet50": "resnet50.a1_in1k",
     "resnet101": "resnet101.tv_in1k",
-    "xception": "legacy_xception.tf_in1k",
+    "xception": "xception41.tf_in1k",
+    "legacy_xception": "legacy_xception.tf_in1k",
     "nasnet_large": "nasnetalarge.tf_in1k",
     "darknet53": "darknet53.c2ns_in1k",
 }

@@ -15,6 +15,10 @@ MASK_FOLDERS = {"masks", "mask", "lungmasks", "infectionmasks"}
 KERMANY_PATIENT = re.compile(
     r"(person\d+_(?:virus|bacteria))_|((?:NORMAL2-)?IM-\d+)-\d|((?:BACTERIA|VIRUS|NORMAL)-\d+)-\d"
 )
+# The `column_key` of folders in which public collections store images of every class.
+STORAGE_FOLDER = re.compile(
+    r"images?\d+|(?:stage\d)?(?:train|test|valid|val)(?:images|imgs|dicom)|cxrpng|patient\d+"
+)
 
 Parts = tuple[str, ...]
 
@@ -67,6 +71,11 @@ def _read_places(root: Path, folders: list[Parts]) -> dict[Parts, tuple[str, str
         # A folder of one class's images, named as that class.
         parts = parts or ([root.name] if len(folders) == 1 and is_familiar(root.name) else [])
         source, label = parts[:2] if by_source and len(parts) > 1 else ("", "".join(parts[:1]))
+        if STORAGE_FOLDER.fullmatch(column_key(label)):
+            raise InputError(
+                f"In {root}, {label} is where images are stored, and not a class. Give a CSV with "
+                "the columns path,label, or put each class in a folder of its name."
+            )
         places[folder] = label, source, splits[folder]
     return places
 

@@ -18,7 +18,7 @@ HEADINGS = {
 COHEN_HEADINGS = ("patientid", "finding", "view", "modality", "folder", "filename")
 # Before its findings became paths such as Pneumonia/Viral/SARS, the collection named the cause.
 COHEN_PNEUMONIAS = re.compile(
-    r"pneumo|sars|mers|strepto|klebsiella|legionella|chlamydophila|e\.coli|mycoplasma|varicella"
+    r"pneumonia|pneumocystis|pneumococc|sars|mers|strepto|klebsiella|legionella|chlamydophila|e\.coli|mycoplasma|varicella"
     r"|influenza|bacterial|lipoid|nocardia|mrsa",
     re.IGNORECASE,
 )
@@ -43,11 +43,11 @@ def read_label_table(path: Path, locator: Locator) -> Collection:
     rows = tables.read_rows(path)
     start = _find_header(rows, path)
     if start is None:
-        found = ", ".join(rows[0].cells) if rows else "nothing"
-        raise InputError(f"{path} needs a header with the columns path and label. It has: {found}.")
+        raise InputError(describe_unreadable(path, rows))
     header = rows[start]
     columns = {key: tables.find_column(header, names, path) for key, names in HEADINGS.items()}
     cohen = {key: tables.find_column(header, [key], path) for key in COHEN_HEADINGS}
+    is_cohen, own_labels = None not in cohen.values(), columns["label"] != cohen["finding"]
     collection = Collection()
     for row in rows[start + 1 :]:
         if row.cells == header.cells:
@@ -63,8 +63,9 @@ def read_label_table(path: Path, locator: Locator) -> Collection:
                 f"{path}, line {row.line}: split {example.split!r} is not train, validation or test."
             )
         reason = ""
-        if cohen["view"] is not None and cohen["finding"] is not None:
-            example, reason = _from_cohen(example, {key: row.get(c) for key, c in cohen.items()})
+        if is_cohen:
+            cells = {key: row.get(column) for key, column in cohen.items()}
+            example, reason = _from_cohen(example, cells, own_labels)
         elif not example.path or example.label.lower() in BLANKS:
             missing = "label" if example.path else "path"
             raise InputError(
@@ -73,10 +74,19 @@ def read_label_table(path: Path, locator: Locator) -> Collection:
         if reason:
             collection.left_out.append(LeftOut(f"{locator.root}/{example.path}", reason))
             continue
-        patient = "" if example.patient.lower() in {*BLANKS, "unknown", "none"} else example.patient
+        patient = known_patient(example.patient)
         found_at = locator.find(example.path, split)
         collection.examples.append(example._replace(path=found_at, patient=patient, split=split))
     return collection
+
+
+def known_patient(cell: str) -> str:
+    return "" if cell.lower() in {*BLANKS, "unknown", "none"} else cell
+
+
+def describe_unreadable(path: Path, rows: list[tables.Row]) -> str:
+    found = ", ".join(max(rows[:MAX_TITLE_ROWS], key=lambda r: len(r.cells)).cells) if rows else ""
+    return f"{path} needs a header with the columns path and label. It has: {found or 'nothing'}."
 
 
 def _find_header(rows: list[tables.Row], path: Path) -> int | None:
@@ -88,9 +98,9 @@ def _find_header(rows: list[tables.Row], path: Path) -> int | None:
     return None
 
 
-def _from_cohen(example: Example, cells: dict[str, str]) -> tuple[Example, str]:
+def _from_cohen(example: Example, cells: dict[str, str], own_labels: bool) -> tuple[Example, str]:
     """The example with its class, and the reason to leave it out, if there is one."""
-    finding = cells["finding"]
+    finding = example.label
     example = example._replace(path="/".join(filter(None, (cells["folder"], example.path))))
     if tables.column_key(cells["modality"]) not in ("xray", ""):
         return example, "not an X-ray"
@@ -98,6 +108,8 @@ def _from_cohen(example: Example, cells: dict[str, str]) -> tuple[Example, str]:
         return example, "not a frontal view"
     if finding.lower() in {*BLANKS, "todo", "unknown"}:
         return example, "no known finding"
+    if own_labels:
+        return example, ""
     if "covid-19" in re.split(r"\s*[/,]\s*", finding.lower()):
         return example._replace(label="COVID-19"), ""
     return example._replace(label="Pneumonia" if COHEN_PNEUMONIAS.match(finding) else finding), ""

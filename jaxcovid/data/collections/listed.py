@@ -4,13 +4,12 @@ import collections
 import functools
 import os
 import re
-import unicodedata
 from pathlib import Path
 
 from jaxcovid.data import files
 from jaxcovid.data.collections.folders import MASK_FOLDERS
 from jaxcovid.data.manifest import split_named
-from jaxcovid.data.tables import column_key
+from jaxcovid.data.tables import column_key, composed
 from jaxcovid.errors import InputError
 
 
@@ -59,4 +58,4 @@ class Locator:
 
 
 def _folded(name: str) -> str:
-    return unicodedata.normalize("NFC", name.casefold())
+    return composed(name.casefold())

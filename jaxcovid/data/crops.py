@@ -1,0 +1,204 @@
+"""Finding copies that were cropped or mirrored, with no network and no weights.
+
+An image's core, all but a tenth of each side, survives such a crop. So a copy is an image that
+holds another's core somewhere. Three steps find it, each on fewer pairs than the one before:
+
+1. A window that moves a little sweeps out a flat patch among coarse spectra. The cores nearest to
+   each image's patch are its candidates.
+2. Gauss-Newton steps move the window until it fits the candidate best.
+3. The signs of the fine spectrum there must agree with the core's. They took no part in the fit.
+"""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+MARGIN = 0.1
+# Frequencies along each axis.
+COARSE, FINE = 7, 32
+# What stands for an image that may have been copied.
+CORE = np.dtype([("coarse", np.float16, COARSE**2 - 1), ("signs", np.uint8, FINE**2 // 8)])
+# The margins around which to look for the core of a crop of an image, and of its original.
+INNER, OUTER = 0.14, 0.055
+CANDIDATES = 4
+# The similarity that a pair needs to take each step of the fit.
+HURDLES = (0.65, 0.5, 0.7, 0.8, 0.85, 0.9)
+# Copies agree in about 95% of their signs, and two exposures of one chest in up to about 80%.
+MIN_AGREEMENT = 0.8
+# In widths: the difference that stands for a derivative, and the longest step.
+PROBE, MAX_STEP = 0.02, 0.05
+QUERY_BLOCK, CORE_BLOCK, FIT_BLOCK, PIXEL_BLOCK = 64, 2048, 2048, 64
+
+TakePixels = Callable[[np.ndarray], np.ndarray]
+
+
+class Pairs(NamedTuple):
+    """Where images may hold cores. `margins` are the window's: top, bottom, left and right."""
+
+    images: np.ndarray
+    cores: np.ndarray
+    mirrored: np.ndarray
+    margins: np.ndarray
+
+    def select(self, rows: np.ndarray | slice) -> "Pairs":
+        return Pairs(*(column[rows] for column in self))
+
+
+def describe_cores(pixels: np.ndarray) -> np.ndarray:
+    """uint8 `[images, size, size]` to a `CORE` record for each."""
+    basis = _core_basis(pixels.shape[-1])
+    spectra = basis @ pixels.astype(np.float32) @ basis.T
+    cores = np.empty(len(pixels), CORE)
+    cores["coarse"] = _flatten(spectra[:, :COARSE, :COARSE])
+    cores["signs"] = np.packbits(spectra.reshape(len(pixels), -1) > 0, axis=1)
+    return cores
+
+
+def find_pairs(
+    thumbnails: np.ndarray, take: TakePixels, cores: np.ndarray, *, own: bool
+) -> tuple[np.ndarray, np.ndarray]:
+    """The indices of images, and of the cores that they hold.
+
+    Args:
+        take: Gives the full pixels of some images. Few are asked for.
+        own: The cores are these very images'. Each pair then comes up in both orders.
+    """
+    space = _Space.of(cores["coarse"].astype(np.float32))
+    found = [np.empty((2, 0), int)]
+    for pairs in _candidates(thumbnails, space, own) if len(cores) else ():
+        pairs = _fit(thumbnails, space, pairs)
+        for start in range(0, len(pairs.images), PIXEL_BLOCK):
+            part = pairs.select(slice(start, start + PIXEL_BLOCK))
+            same = _agreement(take(part.images), cores["signs"][part.cores], part) >= MIN_AGREEMENT
+            found.append(np.stack([part.images[same], part.cores[same]]))
+    images, held = np.hstack(found)
+    return images, held
+
+
+class _Space(NamedTuple):
+    """Coarse spectra without what the cores have in common, so that every direction tells as much."""
+
+    mean: np.ndarray
+    whitening: np.ndarray
+    cores: np.ndarray
+
+    @classmethod
+    def of(cls, coarse: np.ndarray) -> "_Space":
+        count, length = coarse.shape
+        # A few images say little of what is common, so as many plain ones as directions join them.
+        mean = coarse.sum(0) / (count + length)
+        scatter = (coarse - mean).T @ (coarse - mean) + np.eye(length, dtype=np.float32)
+        variances, axes = np.linalg.eigh(scatter)
+        whitening = axes / np.sqrt(variances + 0.05 * variances.mean())
+        return cls(mean, whitening, _unit((coarse - mean) @ whitening))
+
+    def patch(self, thumbnails: np.ndarray, margins: np.ndarray) -> np.ndarray:
+        """`[images, 5, directions]`: a window's spectrum, and its derivative for each margin."""
+        size, moves = thumbnails.shape[-1], PROBE * np.eye(3, 2, -1, np.float32)
+        down, across = (
+            _basis(margins[:, None, side] + moves, COARSE, size).reshape(len(margins), -1, size)
+            for side in (slice(2), slice(2, 4))
+        )
+        spectra = (down @ thumbnails.astype(np.float32) @ across.mT).reshape(
+            -1, 3, COARSE, 3, COARSE
+        )
+        flat = _flatten(spectra[:, [0, 1, 2, 0, 0], :, [0, 0, 0, 1, 2]].swapaxes(0, 1))
+        patch = np.hstack([flat[:, :1] - self.mean, (flat[:, 1:] - flat[:, :1]) / PROBE])
+        return (patch.reshape(-1, len(self.mean)) @ self.whitening).reshape(patch.shape)
+
+
+def _candidates(thumbnails: np.ndarray, space: _Space, own: bool) -> Iterator[Pairs]:
+    for start in range(0, len(thumbnails), FIT_BLOCK):
+        rows = np.arange(start, min(start + FIT_BLOCK, len(thumbnails)))
+        for margin in (INNER,) if own else (INNER, OUTER):
+            for mirrored in (False, True):
+                margins = np.full((1, 4), margin, np.float32)
+                patches = space.patch(thumbnails[rows, :, :: -1 if mirrored else 1], margins)
+                bases = np.linalg.qr(patches.mT)[0].mT
+                places, cores = _nearest(bases, space.cores, rows if own else None)
+                count = len(places)
+                yield Pairs(rows[places], cores, np.full(count, mirrored), margins.repeat(count, 0))
+
+
+def _nearest(
+    bases: np.ndarray, cores: np.ndarray, selves: np.ndarray | None
+) -> tuple[np.ndarray, np.ndarray]:
+    """For each orthonormal basis, the cores that lie most nearly in its span."""
+    blocks = range(0, len(cores), CORE_BLOCK)
+    shape = (len(bases), len(blocks), CANDIDATES)
+    best, where = np.zeros(shape, np.float32), np.zeros(shape, int)
+    for start in range(0, len(bases), QUERY_BLOCK):
+        rows = slice(start, start + QUERY_BLOCK)
+        flat, places = bases[rows].reshape(-1, bases.shape[-1]), np.arange(len(bases[rows]))
+        for block, offset in enumerate(blocks):
+            along = (flat @ cores[offset : offset + CORE_BLOCK].T).reshape(len(places), 5, -1)
+            shares = np.einsum("ijk,ijk->ik", along, along)
+            if selves is not None:
+                inside = selves[rows] // CORE_BLOCK == block
+                shares[places[inside], selves[rows][inside] - offset] = 0
+            for rank in range(CANDIDATES):
+                top = shares.argmax(1)
+                best[rows, block, rank], where[rows, block, rank] = (
+                    shares[places, top],
+                    offset + top,
+                )
+                shares[places, top] = 0
+    share, core = best.reshape(len(bases), -1), where.reshape(len(bases), -1)
+    least = np.maximum(np.sort(share, axis=1)[:, -CANDIDATES, None], HURDLES[0] ** 2)
+    chosen = np.nonzero(share >= least)
+    return chosen[0], core[chosen]
+
+
+def _fit(thumbnails: np.ndarray, space: _Space, pairs: Pairs) -> Pairs:
+    """The pairs whose window comes to fit, with that window."""
+    for number, hurdle in enumerate(HURDLES):
+        if not len(pairs.images):
+            break
+        patches = space.patch(_oriented(thumbnails[pairs.images], pairs), pairs.margins)
+        cores = space.cores[pairs.cores]
+        gram = patches @ patches.mT + 1e-9 * np.eye(5)
+        weights = np.linalg.solve(gram, patches @ cores[..., None])[..., 0]
+        steps = (weights[:, 1:] / np.maximum(weights[:, :1], 1e-9)).clip(-MAX_STEP, MAX_STEP)
+        margins = (pairs.margins + steps).clip(-MARGIN / 2, 3 * MARGIN).astype(np.float32)
+        similarity = (_unit(patches[:, 0]) * cores).sum(1)
+        # A candidate has cleared the first hurdle with its whole patch.
+        pairs = pairs._replace(margins=margins).select((similarity >= hurdle) | (number == 0))
+    return pairs
+
+
+def _agreement(pixels: np.ndarray, signs: np.ndarray, pairs: Pairs) -> np.ndarray:
+    """The share of each window's fine frequencies that have the core's sign."""
+    down, across = _basis(pairs.margins.reshape(-1, 2, 2), FINE, pixels.shape[-1]).swapaxes(0, 1)
+    spectra = down @ _oriented(pixels, pairs).astype(np.float32) @ across.mT
+    same = (spectra > 0) == np.unpackbits(signs, axis=1).reshape(spectra.shape)
+    return same[:, np.maximum(*np.indices((FINE, FINE))) >= COARSE].mean(1)
+
+
+def _oriented(images: np.ndarray, pairs: Pairs) -> np.ndarray:
+    return np.where(pairs.mirrored[:, None, None], images[:, :, ::-1], images)
+
+
+def _basis(margins: np.ndarray, frequencies: int, size: int) -> np.ndarray:
+    """Cosines across the window between two margins, summed over each pixel: `[..., k, size]`."""
+    start, end = margins[..., :1], 1 - margins[..., 1:]
+    edges = ((np.linspace(0, 1, size + 1, dtype=np.float32) - start) / (end - start)).clip(0, 1)
+    # A frequency near 0 stands for 0, at which the integral would need a case of its own.
+    turns = np.pi * np.arange(frequencies, dtype=np.float32).clip(1e-4)[:, None]
+    return np.diff(np.sin(turns * edges[..., None, :]) / turns)
+
+
+@functools.cache
+def _core_basis(size: int) -> np.ndarray:
+    return _basis(np.full(2, MARGIN, np.float32), FINE, size)
+
+
+def _flatten(spectra: np.ndarray) -> np.ndarray:
+    """Coarse spectra without brightness and contrast, with the weaker high frequencies raised."""
+    raised = spectra * np.hypot(*np.indices((COARSE, COARSE), np.float32))
+    return _unit(raised.reshape(*spectra.shape[:-2], -1)[..., 1:])
+
+
+def _unit(vectors: np.ndarray) -> np.ndarray:
+    return vectors / np.maximum(np.linalg.norm(vectors, axis=-1, keepdims=True), 1e-12)
