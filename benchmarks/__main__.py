@@ -17,6 +17,7 @@ PARTS = {
     "fusion": fusion.integrals,
     "selection": jobs.selection,
     "decoding": jobs.decoding,
+    "copies": jobs.copies,
     "job": jobs.default_job,
     "paper": jobs.papers_job,
     "scale": jobs.scale,

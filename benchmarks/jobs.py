@@ -42,6 +42,14 @@ def papers_job(session):
     session.measure("keras", "keras", "tensorflow_keras.papers_job", [case | _data(session)])
 
 
+def copies(session):
+    cases = [
+        {"case": name, "count": 600, "extreme": extreme} | _data(session)
+        for name, extreme in (("crops of up to a tenth", False), ("of none or a tenth", True))
+    ]
+    session.measure("jaxcovid", None, "pipelines.crops", cases)
+
+
 def scale(session):
     for count in (4_000, 40_000):
         session.measure(

@@ -60,7 +60,8 @@ class OutputFolder:
             yield draft
             self._publish(draft, adding)
         except OSError as error:
-            error.filename = str(error.filename or self.path).replace(str(draft), str(self.path))
+            place = Path(error.filename or self.path).parts
+            error.filename = str(Path(*(p for p in place if not p.startswith(storage.PARTIAL))))
             raise
         finally:
             shutil.rmtree(draft)

@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageOps
 
 from benchmarks.workers.protocol import once, timed
 from jaxcovid import storage, threads, user_cache
@@ -81,8 +81,38 @@ def scale(case):
 
 
 def duplicates(case):
-    prints = np.random.default_rng(0).integers(0, 256, (case["count"], search.BYTES), np.uint8)
-    return once(lambda: {"groups": len(set(search.find_groups(prints)))})
+    """Noise, all different, so that the time is that of the search alone."""
+    rng, made = np.random.default_rng(0), []
+    for start in range(0, case["count"], 1000):
+        noise = rng.integers(0, 256, (min(1000, case["count"] - start), 32, 32), np.uint8)
+        made.append((search.signatures(noise), noise))
+    signatures, images = map(np.concatenate, zip(*made, strict=True))
+    return once(
+        lambda: {"groups": len(set(search.find_groups(signatures, images, images.__getitem__)))}
+    )
+
+
+def crops(case):
+    """Crops of a collection's own images: how many are found, and whether patients are joined."""
+    from jaxcovid import settings
+    from jaxcovid.pipeline.loading import load_dataset
+
+    dataset, rng = load_dataset(case["data"], settings.Data()), np.random.default_rng(1)
+    copies = []
+    for number, row in enumerate(rng.permutation(len(dataset))[: case["count"]]):
+        image = Image.open(dataset.examples[row].path).convert("L")
+        cuts = rng.choice([0, 0.1], 4) if case["extreme"] else rng.uniform(0, 0.1, 4)
+        box = np.abs(cuts - [0, 0, 1, 1]) * (image.size * 2)
+        image = image.resize((299, 299), box=tuple(box))
+        copies.append(SCRATCH / case["case"] / dataset.examples[row].label / f"{number}.jpg")
+        copies[-1].parent.mkdir(parents=True, exist_ok=True)
+        (ImageOps.mirror(image) if number % 2 else image).save(copies[-1], quality=75)
+    found = load_dataset(SCRATCH / case["case"], settings.Data()).copies_of(
+        dataset.facts["signature"]
+    )
+    joined = sum(len({e.patient for e in own} - {""}) > 1 for own in dataset.copy_sets())
+    notes = {"found": round(float(found.mean()), 3), "groups of several patients": joined}
+    return once(lambda: notes | {"groups": len(set(dataset.find_copies()))})
 
 
 def process(*arguments):

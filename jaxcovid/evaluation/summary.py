@@ -91,15 +91,17 @@ def compare(outcome: Outcome, seed: int = 0) -> Json:
     }
 
 
-def against_guessing(outcome: Outcome, accuracies: Json) -> Json:
-    """What always answering the commonest class scores, and whether the model is surely better."""
+def against_guessing(outcome: Outcome, result: Json) -> Json:
+    """What the classes' shares alone score, and whether the model is surely better."""
     present, sizes = np.unique(outcome.labels, return_counts=True)
     guess = {
         "class": outcome.classes[present[sizes.argmax()]],
         "accuracy": float(sizes.max() / sizes.sum()),
         "balanced_accuracy": 1 / len(present),
+        "log_loss": float(-sizes @ np.log(sizes / sizes.sum()) / sizes.sum()),
     }
-    better = accuracies["balanced_accuracy_interval"][0] > 1 / len(present)
+    ranks = (result.get("auroc_interval") or [1])[0] > 0.5
+    better = ranks and result["balanced_accuracy_interval"][0] > 1 / len(present)
     return {"guess": guess, "beats_guessing": better if len(present) > 1 else None}
 
 

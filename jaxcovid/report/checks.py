@@ -49,13 +49,19 @@ def checks(metrics: Json) -> list[Check]:
 def _against_guessing(metrics: Json) -> list[Check]:
     guess, found = metrics["guess"], []
     if metrics["beats_guessing"] is False:
+        balanced, auroc = (estimate(metrics, key) for key in ("balanced_accuracy", "auroc"))
+        ranks = (metrics["auroc_interval"] or [0])[0] > 0.5
         text = (
-            f"As far as these images show, the model is no better than guessing: its balanced "
-            f"accuracy is {estimate(metrics, 'balanced_accuracy')}, where a guess scores "
-            f"{guess['balanced_accuracy']:.1%}."
+            f"As far as these images show, the model {'ranks them, but picks a class' if ranks else 'is'} "
+            f"no better than guessing. Its balanced accuracy is {balanced} and its AUROC {auroc}, "
+            f"where a guess has {guess['balanced_accuracy']:.1%} and 0.5."
         )
-        if (metrics["auroc_interval"] or [0])[0] > 0.5:
-            text += f" It does rank the images better, at an AUROC of {estimate(metrics, 'auroc')}."
+        found.append((True, text))
+    if 0 < guess["log_loss"] < metrics["log_loss"]:
+        text = (
+            f"Its probabilities are worse than the classes' shares alone: a log loss of "
+            f"{metrics['log_loss']:.2f} against {guess['log_loss']:.2f}."
+        )
         found.append((True, text))
     if metrics["uneven"]:
         text = (
