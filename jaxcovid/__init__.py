@@ -9,14 +9,16 @@ from typing import TYPE_CHECKING, Any
 from jaxcovid.errors import InputError
 
 if TYPE_CHECKING:
-    from jaxcovid import backbones, data, fusion, heads, ops
+    from jaxcovid import backbones, data, fusion, heads, models, ops, tasks, training
+    from jaxcovid.inference.model import finish
+    from jaxcovid.inference.model_files import load, save
     from jaxcovid.pipeline.audit import audit
     from jaxcovid.pipeline.demo import demo
     from jaxcovid.pipeline.evaluate import evaluate
     from jaxcovid.pipeline.fuse import fuse
-    from jaxcovid.pipeline.model_files import load
-    from jaxcovid.pipeline.recipes import load_recipe, recipes
     from jaxcovid.pipeline.train import train
+    from jaxcovid.runtime.compilation import keep_compiled_programs
+    from jaxcovid.settings.recipes import load_recipe, recipes
 
 __version__ = "0.1.0"
 __all__ = [
@@ -26,27 +28,36 @@ __all__ = [
     "data",
     "demo",
     "evaluate",
+    "finish",
     "fuse",
     "fusion",
     "heads",
+    "keep_compiled_programs",
     "load",
     "load_recipe",
+    "models",
     "ops",
     "recipes",
+    "save",
+    "tasks",
     "train",
+    "training",
 ]
 
-_PACKAGES = ("backbones", "data", "fusion", "heads", "ops")
-_PIPELINE_MODULES = {"load": "model_files", "load_recipe": "recipes"}
+_HOMES = {
+    **{name: f"pipeline.{name}" for name in ("audit", "demo", "evaluate", "fuse", "train")},
+    **dict.fromkeys(("load", "save"), "inference.model_files"),
+    **dict.fromkeys(("load_recipe", "recipes"), "settings.recipes"),
+    "finish": "inference.model",
+    "keep_compiled_programs": "runtime.compilation",
+}
 
 
 def __getattr__(name: str) -> Any:
-    if name in _PACKAGES:
-        return importlib.import_module(f"jaxcovid.{name}")
-    if name in __all__:
-        module = _PIPELINE_MODULES.get(name, name)
-        return getattr(importlib.import_module(f"jaxcovid.pipeline.{module}"), name)
-    raise AttributeError(f"module 'jaxcovid' has no attribute {name!r}")
+    if name not in __all__:
+        raise AttributeError(f"module 'jaxcovid' has no attribute {name!r}")
+    module = importlib.import_module(f"jaxcovid.{_HOMES.get(name, name)}")
+    return getattr(module, name) if name in _HOMES else module
 
 
 def __dir__() -> list[str]:

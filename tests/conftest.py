@@ -5,6 +5,7 @@ import pytest
 
 import jaxcovid
 from jaxcovid import cli
+from jaxcovid.training.loop import Loop
 from tests.helpers import TINY, class_folders
 
 
@@ -42,6 +43,15 @@ def call(capfd):
 
 @pytest.fixture
 def own_cache(tmp_path, monkeypatch):
-    jaxcovid.ops.keep_compiled_programs()  # in the shared cache, before it is swapped
     monkeypatch.setenv("JAXCOVID_CACHE", str(tmp_path / "cache"))
     return tmp_path / "cache"
+
+
+@pytest.fixture
+def fits(monkeypatch):
+    """The names of the members that get trained."""
+    names, run = [], Loop.run
+    monkeypatch.setattr(
+        Loop, "run", lambda loop, *rest: names.append(loop.name) or run(loop, *rest)
+    )
+    return names

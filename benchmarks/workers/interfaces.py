@@ -12,7 +12,8 @@ import numpy as np
 import jaxcovid
 from benchmarks.workers.pipelines import SCRATCH, process, write_images
 from benchmarks.workers.protocol import timed
-from jaxcovid import backbones, data, fusion, heads, storage
+from jaxcovid import backbones, data, fusion, heads
+from jaxcovid.runtime import storage
 
 SIDE, BUDGET = 320, 0.3
 RUN = SCRATCH / "run"

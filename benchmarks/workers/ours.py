@@ -12,13 +12,19 @@ import jax.numpy as jnp
 import numpy as np
 
 from benchmarks.workers.protocol import CONVLSTM, timed
-from jaxcovid import backbones, heads, ops, settings, threads
+from jaxcovid import backbones, heads, ops, settings
+from jaxcovid.models import Target
 from jaxcovid.models.networks import BACKBONE, Single
-from jaxcovid.pipeline.starting_weights import initialise, nest
-from jaxcovid.training import parallel
-from jaxcovid.training.optimiser import Optimiser
-from jaxcovid.training.step import Shard, Trainer
+from jaxcovid.models.starting_weights import initialise, nest
+from jaxcovid.runtime import devices, threads
+from jaxcovid.tasks import SingleLabel
+from jaxcovid.training import Batch
+from jaxcovid.training.gradients import fastest_gradients
+from jaxcovid.training.objectives import CrossEntropy
+from jaxcovid.training.optimisers import build_optimiser
+from jaxcovid.training.step import Shard, Step
 
+TASK = SingleLabel(("a", "b", "c"))
 PAPERS_HEAD = settings.Head(convlstm=512, se_ratio=16, readout="flatten", dense=(4096, 4096))
 
 
@@ -31,7 +37,11 @@ def describe(case):
     )
 
     def products():
-        list(threads.ahead(lambda _: product(x, x).block_until_ready(), range(16), ops.streams()))
+        list(
+            threads.map_ahead(
+                lambda _: product(x, x).block_until_ready(), range(16), Target.local().streams
+            )
+        )
 
     seconds = min(timed(products)["seconds"]) / 16
     name = device.device_kind
@@ -60,9 +70,8 @@ def inference(case):
 def training(case):
     module, variables = backbones.load(case["backbone"], pretrained=False)
     policy = _policy(case)
-    network = _network(
-        module.clone(policy=policy), settings.Head(), policy, case["batch_norm"] == "batch"
-    )
+    backbone = module.clone(policy=policy, batch_statistics=case["batch_norm"] == "batch")
+    network = _network(backbone, settings.Head(), policy)
     result = _time_steps(network, _images(case), nest({BACKBONE: variables}), "adam", policy)
     return result | {"flops": 3 * _flops(module, variables, case)}
 
@@ -80,7 +89,7 @@ def convlstm(case):
     layer = heads.ConvLSTM(width, (kernel,), policy=_policy(case))
     variables = layer.init(jax.random.key(0), x)
     gradient = jax.jit(jax.grad(lambda variables, x: layer.apply(variables, x).sum()))
-    gradient = ops.with_full_vectors(gradient)
+    gradient = Target.local().tune(gradient)
     return timed(lambda: jax.block_until_ready(gradient(variables, x)), batch)
 
 
@@ -90,7 +99,7 @@ def traffic(case):
     from jaxcovid.models.ensemble import build_ensemble
 
     recipe = load_recipe(case["recipe"], {f"members.{case['member']}.tune": case["tune"]})
-    ensemble = build_ensemble(recipe, 3)
+    ensemble = build_ensemble(recipe, TASK)
     trunk, network = ensemble.trunks[case["member"]], ensemble.members[case["member"]].network
     x = jax.ShapeDtypeStruct((recipe.train.batch_size // 4, 224, 224), np.uint8)
     x = jax.eval_shape(
@@ -98,14 +107,9 @@ def traffic(case):
         jax.eval_shape(trunk.backbone.init, jax.random.key(0), x) if trunk.backbone else {},
         x,
     )
-    trainer = Trainer(
-        network, Optimiser(recipe.train, 1, frozenset(), ops.FLOAT32), recipe.augment, 0
-    )
-    state = jax.eval_shape(lambda x: trainer.start(network.init(jax.random.key(0), (x,))), x)
-    labels, weights = np.zeros(x.shape[0], np.int32), np.ones(x.shape[0], np.float32)
-    program = jax.make_jaxpr(trainer.step, axis_env=[(parallel.AXIS, 4)])(
-        state, (x,), labels, weights
-    )
+    step, batch = _step(network, recipe.train, ensemble.policy), _batch(x.shape[0])
+    state = jax.eval_shape(lambda x: step.start(network.init(jax.random.key(0), (x,)), batch), x)
+    program = jax.make_jaxpr(step.__call__, axis_env=[(devices.AXIS, 4)])(state, (x,), batch)
     sizes = {
         kind: sum(
             4 * out.aval.size
@@ -115,7 +119,7 @@ def traffic(case):
         )
         for kind in ("psum", "all_gather")
     }
-    whole = 4 * sum(value.size for value in state.params.values())
+    whole = 4 * sum(value.size for value in jax.tree.leaves(state.params))
     notes = {
         "all-reduced MB": sizes["psum"],
         "all-gathered MB": sizes["all_gather"],
@@ -137,30 +141,37 @@ def _images(case):
     )
 
 
-def _network(backbone, spec, policy, batch_statistics=False):
+def _network(backbone, spec, policy):
     policy = policy.for_heads
-    return Single(
-        backbone, heads.StandardHead(spec, policy), heads.Dense(3, policy), 0, batch_statistics
-    )
+    return Single(backbone, heads.StandardHead(spec, policy), heads.Dense(3, policy))
+
+
+def _step(network, spec, policy):
+    gradients = functools.partial(fastest_gradients, policy)
+    return Step(network, CrossEntropy(), build_optimiser(spec, 1, {}), gradients=gradients)
+
+
+def _batch(size):
+    labels, shares = np.arange(size, dtype=np.int32) % 3, np.full(size, 1 / size, np.float32)
+    return Batch(labels, TASK.targets(labels), shares, shares, {}, TASK)
 
 
 def _time_steps(network, inputs, given, optimiser, policy):
     """Whole steps on one device. The rate is tiny, so that random weights stay finite."""
     spec = settings.Train(optimiser=optimiser, learning_rate=1e-9)
-    trainer = Trainer(
-        network, Optimiser(spec, 1, frozenset(), policy.for_heads), settings.Augment(), 0
-    )
-    state = jax.jit(trainer.start)(initialise("benchmark", network, (inputs[:1],), given, 0))
-    state = parallel.replicate(state)
+    step, batch = _step(network, spec, policy), _batch(len(inputs))
+    variables = initialise("benchmark", network, (inputs[:1],), given, 0)
+    state = devices.replicate(jax.jit(step.start)(variables, batch))
+    del variables
     steps = 1 if jax.default_backend() == "cpu" else 8
-    rows = np.tile(np.arange(len(inputs), dtype=np.int32), (1, steps, 1))
-    shard = jax.device_put(Shard((inputs[None],), rows, rows % 3, np.ones(rows.shape, np.float32)))
-    run = parallel.map_training(trainer.steps)
+    each = (np.arange(len(inputs), dtype=np.int32), batch)
+    shard = Shard((inputs[None],), *jax.tree.map(lambda x: np.stack([x] * steps)[None], each))
+    shard, run = jax.device_put(shard), devices.map_training(step.repeat, policy.hardware)
 
     def call():
         nonlocal state
-        state, totals = run(state, np.int32(steps), shard)
-        assert np.isfinite(totals.loss)
+        state = run(state, np.int32(steps), shard)
+        assert np.isfinite(state.totals["loss"])
 
     return timed(call, steps * len(inputs)) | _device_memory()
 

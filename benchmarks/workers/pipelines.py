@@ -12,9 +12,9 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from benchmarks.workers.protocol import once, timed
-from jaxcovid import storage, threads, user_cache
 from jaxcovid.data import duplicates as search
 from jaxcovid.data import phantoms, pixels, read_image
+from jaxcovid.runtime import storage, threads, user_cache
 
 SCRATCH = Path(os.environ["JAXCOVID_CACHE"])
 PAPER_EPOCHS = 3
@@ -95,7 +95,7 @@ def duplicates(case):
 def crops(case):
     """Crops of a collection's own images: how many are found, and whether patients are joined."""
     from jaxcovid import settings
-    from jaxcovid.pipeline.loading import load_dataset
+    from jaxcovid.data.loading import load_dataset
 
     dataset, rng = load_dataset(case["data"], settings.Data()), np.random.default_rng(1)
     copies = []
@@ -150,4 +150,4 @@ def write_images(folder, count, side, suffix):
         ).save(path)
         return path
 
-    return list(threads.ahead(write, range(count), threads.core_count()))
+    return list(threads.map_ahead(write, range(count), threads.core_count()))

@@ -9,10 +9,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxcovid import ops, threads
-from jaxcovid.backbones.base import Backbone, Variables, prepare
+from jaxcovid import ops
+from jaxcovid.backbones.stages import Staged, Variables
 from jaxcovid.backbones.weights import load
 from jaxcovid.errors import InputError
+from jaxcovid.runtime import threads
 
 
 def extractor(
@@ -36,16 +37,16 @@ def extractor(
     return compile_inference(module.clone(policy=ops.choose_policy(precision)), variables)
 
 
-def compile_inference(module: Backbone, variables: Variables) -> Callable[[Any], jax.Array]:
+def compile_inference(module: Staged, variables: Variables) -> Callable[[Any], jax.Array]:
     """`extractor` for any backbone and variables."""
-    ops.keep_compiled_programs()
-    forward = jax.jit(lambda prepared, x: module.apply(prepared, x).astype(jnp.float32))  # type: ignore[union-attr]
-    tuned = ops.with_full_vectors(forward)
+    target = module.policy.hardware
+    forward = jax.jit(lambda prepared, x: ops.pool_to_grid(module.apply(prepared, x), 0))  # type: ignore[arg-type]
+    tuned = target.tune(forward)
 
     @functools.lru_cache(maxsize=2)
     def prepared(shape: tuple[int, ...]) -> Variables:
         with jax.core.eval_context():  # real arrays, even when first called under a transform
-            return prepare(module, variables, shape)
+            return module.prepare(variables, shape)
 
     def extract(images: Any) -> jax.Array:
         if images.ndim != 3 or images.dtype != np.uint8 or min(images.shape[1:]) < module.min_size:
@@ -53,7 +54,7 @@ def compile_inference(module: Backbone, variables: Variables) -> Callable[[Any],
                 f"Expected uint8 [batch, H, W] with sides of {module.min_size} or more, "
                 f"not {images.dtype} {list(images.shape)}."
             )
-        streams, most = ops.streams(), ops.images_per_call()
+        streams, most = target.streams, target.images_per_call
         # One form for a few images, and one for many.
         weights = prepared((most if len(images) >= streams * most else 1, *images.shape[1:]))
         if isinstance(images, jax.core.Tracer) or not module.policy.cpu_paths:
@@ -70,7 +71,7 @@ def compile_inference(module: Backbone, variables: Variables) -> Callable[[Any],
             first = min(start, len(images) - step)
             return np.asarray(tuned(weights, images[first : first + step]))[start - first :]
 
-        parts = threads.ahead(run, range(0, len(images), step), streams)
+        parts = threads.map_ahead(run, range(0, len(images), step), streams)
         return jnp.asarray(np.concatenate(list(parts)))
 
     return extract

@@ -48,7 +48,7 @@ class Layers:
     module: nn.Module
     policy: ops.Policy
     epsilon: float
-    batch: ops.Batch | None
+    batch: ops.BatchContext | None
     prepared: dict[str, Any]
     grey: Grey | None = None
 
@@ -106,7 +106,11 @@ class Layers:
         kernel, offset = self.prepared[name]
         y = convolve(grey.levels if grey else x, kernel)
         if offset is not None:
-            y = ops.add_to_each(y, offset) if offset.ndim > 1 else y + offset.astype(y.dtype)
+            y = (
+                ops.add_to_each(y, offset, self.policy)
+                if offset.ndim > 1
+                else y + offset.astype(y.dtype)
+            )
         y = self.norm(y, norm) if norm and learns else y
         return y if act is None else act(y)
 
@@ -134,7 +138,9 @@ class Layers:
     def _stored(self, norm: str, shape: Shape) -> list[jax.Array]:
         return [self._variable("batch_stats", name, shape) for name in _statistics(norm)]
 
-    def _observe(self, y: jax.Array, norm: str, batch: ops.Batch) -> tuple[jax.Array, jax.Array]:
+    def _observe(
+        self, y: jax.Array, norm: str, batch: ops.BatchContext
+    ) -> tuple[jax.Array, jax.Array]:
         stored = self._stored(norm, y.shape[-1:])
         moments = batch.moments(y, stored)
         if not self.module.is_initializing():

@@ -1,14 +1,18 @@
 """Each backbone's name, network, weights and their licence."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
-from jaxcovid.backbones.base import Backbone
+import flax.linen as nn
+
 from jaxcovid.backbones.darknet import DarkNet53
 from jaxcovid.backbones.inception import InceptionV3
 from jaxcovid.backbones.mobile import EfficientNetB0, MobileNetV1, MobileNetV2
+from jaxcovid.backbones.modules import Converter, Modules, Parts
 from jaxcovid.backbones.nasnet import NASNetLarge
 from jaxcovid.backbones.plain import PlainCNN
 from jaxcovid.backbones.resnet import ResNet
+from jaxcovid.backbones.stages import Staged
 from jaxcovid.backbones.vgg import VGG
 from jaxcovid.backbones.xception import AlignedXception, Xception
 from jaxcovid.errors import InputError
@@ -22,7 +26,7 @@ class Entry:
         on_hub: False where timm has the weights elsewhere only, so that a file must be named.
     """
 
-    module: Backbone
+    module: Staged
     timm_name: str
     licence: str
     on_hub: bool = True
@@ -60,9 +64,26 @@ def lookup(name: str) -> Entry:
 
 
 def register_backbone(
-    name: str, module: Backbone, *, timm_name: str = "", licence: str = ""
+    name: str,
+    module: nn.Module | Mapping[str, nn.Module],
+    *,
+    convert: Converter | None = None,
+    timm_name: str = "",
+    licence: str = "",
+    **normalisation: tuple[float, float, float],
 ) -> None:
-    """Make a backbone known to recipes. Without `timm_name` or a weights file it starts at random."""
+    """Make a backbone known to recipes. Without `timm_name` or a weights file it starts at random.
+
+    Args:
+        module: A `Backbone`, any other Linen module, or such modules by stage, in order.
+        convert: For those others, from a safetensors file's tensors to their variables, as
+            `{"params": {stage: ...}}`. By default, names are paths such as `params/stage/kernel`.
+            A lone module is the stage "module".
+        normalisation: `mean` and `std` of the colours from 0 to 1. By default ImageNet's.
+    """
     if name in _BUILT_IN:
         raise ValueError(f"{name!r} is a built-in backbone: choose another name")
-    REGISTRY[name] = Entry(module, timm_name, licence)
+    if not isinstance(module, Staged):
+        stages = module if isinstance(module, Mapping) else {"module": module}
+        module = Modules(parts=Parts(dict(stages), convert))
+    REGISTRY[name] = Entry(module.clone(**normalisation), timm_name, licence)  # type: ignore[arg-type]

@@ -6,7 +6,7 @@ import flax.linen as nn
 import jax
 
 from jaxcovid import ops
-from jaxcovid.backbones.base import Backbone, Blocks
+from jaxcovid.backbones.cnn import Backbone, Blocks
 from jaxcovid.backbones.layers import Layers
 
 

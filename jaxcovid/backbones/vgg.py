@@ -5,7 +5,7 @@ from functools import partial
 import flax.linen as nn
 import jax
 
-from jaxcovid.backbones.base import Backbone, Blocks
+from jaxcovid.backbones.cnn import Backbone, Blocks
 from jaxcovid.backbones.layers import Layers
 
 

@@ -1,18 +1,16 @@
-"""One strict loader for timm's safetensors files, and seeded random weights."""
+"""One strict loader for safetensors files."""
 
-import functools
-import zlib
+import re
 from collections.abc import Mapping
 from pathlib import Path
 
 import jax
 import numpy as np
+from flax.traverse_util import flatten_dict
 from safetensors import SafetensorError, safe_open
 
-from jaxcovid import ops
-from jaxcovid.backbones.base import Backbone, Variables
-from jaxcovid.backbones.layers import initial_value
 from jaxcovid.backbones.registry import lookup
+from jaxcovid.backbones.stages import Staged, Variables
 from jaxcovid.errors import InputError
 
 WEIGHTS_FILE = "model.safetensors"
@@ -25,14 +23,16 @@ def load(
     weights: str | Path | None = None,
     stage: str | None = None,
     seed: int = 0,
-) -> tuple[Backbone, Variables]:
+    size: int = 224,
+) -> tuple[Staged, Variables]:
     """A backbone in float32, and its variables.
 
     Args:
         name: A key of `REGISTRY`.
         pretrained: Read ImageNet weights. False draws random ones from `seed`.
         weights: A safetensors file of timm's to read, in place of the one on the hub.
-        stage: Cut the network after this stage; see `Backbone.stages`.
+        stage: Cut the network after this stage; see its `stages()`.
+        size: The images' side, for a network whose weights depend on it.
 
     Example:
         >>> module, variables = load("mobilenet_v2", pretrained=False, stage="blocks.2")
@@ -40,10 +40,9 @@ def load(
         (1, 8, 8, 32)
     """
     module = lookup(name).module.clone(until=stage)
-    shapes = variable_shapes(module)
     if not pretrained:
-        return module, _random(shapes, seed)
-    return module, _read(locate_weights(name, weights), module, shapes)
+        return module, module.random_variables(size, seed)
+    return module, _read(locate_weights(name, weights), module, size)
 
 
 def locate_weights(name: str, weights: str | Path | None = None) -> Path:
@@ -78,66 +77,34 @@ def locate_weights(name: str, weights: str | Path | None = None) -> Path:
         ) from error
 
 
-def variable_shapes(module: Backbone) -> Variables:
-    """The variables of a network that starts from images, as shapes."""
-    last = module.stages()[module.depth(module.until) - 1 if module.until else -1]
-    return _traced_shapes(module.clone(policy=ops.STOCK, until=last))
-
-
-@functools.lru_cache(maxsize=32)
-def _traced_shapes(module: Backbone) -> Variables:
-    images = jax.ShapeDtypeStruct((1, module.min_size, module.min_size), np.uint8)
-    return dict(jax.eval_shape(module.init, jax.eval_shape(jax.random.key, 0), images))
-
-
-def variables_of(module: Backbone, variables: Variables) -> Variables:
+def variables_of(module: Staged, variables: Variables, size: int = 224) -> Variables:
     """Those of a longer network's variables that a shorter one uses."""
-    shapes = variable_shapes(module)
-    return {
-        group: {name: variables[group][name] for name in names} for group, names in shapes.items()
-    }
+    shapes = module.shapes(size)
+    return {group: {name: variables[group][name] for name in shapes[group]} for group in shapes}
 
 
-def _random(shapes: Variables, seed: int) -> Variables:
-    def draw(name: str, shape: tuple[int, ...]) -> np.ndarray:
-        # Seeded by name, so that a cut network has the weights of the whole one.
-        rng = np.random.default_rng([seed, zlib.crc32(name.encode())])
-        return initial_value(name, shape, lambda shape: rng.standard_normal(shape, np.float32))
-
-    return {
-        collection: {name: draw(name, leaf.shape) for name, leaf in leaves.items()}
-        for collection, leaves in shapes.items()
-    }
-
-
-def _read(path: Path, module: Backbone, shapes: Variables) -> Variables:
-    expected = {
-        name: tuple(leaf.shape[axis] for axis in (3, 2, 0, 1)) if leaf.ndim == 4 else leaf.shape
-        for leaves in variable_shapes(module.clone(until=None)).values()
-        for name, leaf in leaves.items()
-    }
+def _read(path: Path, module: Staged, size: int) -> Variables:
     try:
         with safe_open(path, framework="numpy") as file:
-            found = {
-                name: tuple(file.get_slice(name).get_shape())
-                for name in file.keys()  # noqa: SIM118 - not a dict
-                if not name.startswith(module.classifier) and "num_batches_tracked" not in name
-            }
-            _check_match(path, expected, found)
-            variables = {
-                collection: {name: _channels_last(file.get_tensor(name)) for name in leaves}
-                for collection, leaves in shapes.items()
-            }
+            names = [name for name in file.keys() if not name.startswith(module.classifier)]  # noqa: SIM118
+            whole = module.convert({name: file.get_tensor(name) for name in names})
     except SafetensorError as error:
         raise InputError(f"{path} is not a whole safetensors file: {error}") from error
-    refuse_erased(path, variables["params"])
-    return variables
+    expected, found = (
+        {"/".join(key[1:]): leaf.shape for key, leaf in flatten_dict(tree).items()}
+        for tree in (module.clone(until=None).shapes(size), whole)
+    )
+    _check_match(path, expected, found)
+    used = variables_of(module, whole, size)
+    refuse_erased(path, flatten_dict(used, sep="/"))
+    return jax.tree.map(lambda tensor: np.asarray(tensor, np.float32, order="C"), used)
 
 
 def refuse_erased(path: Path, tensors: Mapping[str, np.ndarray]) -> None:
     """For a file with no digest: a copy that was cut short, at its full size, leaves zeros."""
     for name, tensor in tensors.items():
-        if tensor.ndim > 1 and "peepholes" not in name and tensor.size and not tensor.any():
+        is_kernel = tensor.ndim > 1 and re.search("weight|kernel|basis", name.rsplit("/")[-1])
+        if is_kernel and tensor.size and not tensor.any():
             raise InputError(f"{path} is damaged: {name} is all zeros. Fetch or copy it again.")
 
 
@@ -154,10 +121,5 @@ def _check_match(
     if listed := [f"{len(names)} {fault} ({names[0]})" for fault, names in faults.items() if names]:
         raise InputError(
             f"{path} does not hold this backbone's weights. Its tensors: {'; '.join(listed)}. "
-            "Use the model.safetensors of the same timm architecture."
+            "Use a file of the same architecture."
         )
-
-
-def _channels_last(tensor: np.ndarray) -> np.ndarray:
-    ordered = tensor.transpose(2, 3, 1, 0) if tensor.ndim == 4 else tensor
-    return np.ascontiguousarray(ordered, np.float32)

@@ -9,7 +9,7 @@ from functools import partial
 import flax.linen as nn
 import jax
 
-from jaxcovid.backbones.base import Backbone, Blocks
+from jaxcovid.backbones.cnn import Backbone, Blocks
 from jaxcovid.backbones.layers import Activation, Layers
 
 # The widths of each block's separable convolutions. Those of two halve the map.

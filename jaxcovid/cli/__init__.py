@@ -16,7 +16,7 @@ def run(arguments: Sequence[str]) -> int:
     from cyclopts import CycloptsError
 
     from jaxcovid.cli.commands import app
-    from jaxcovid.progress import printable
+    from jaxcovid.runtime.progress import printable
 
     try:
         return app(list(arguments), exit_on_error=False, print_error=False) or 0

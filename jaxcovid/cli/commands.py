@@ -90,7 +90,7 @@ def train(
         process: This host's number, from 0.
     """
     from jaxcovid.cli import printing
-    from jaxcovid.training import hosts
+    from jaxcovid.runtime import hosts
 
     if distributed or (coordinator, processes, process) != (None, None, None):
         hosts.join(coordinator, processes, process)
@@ -127,8 +127,8 @@ def evaluate(
         keep_seen: Also score the images that the model was trained on.
     """
     from jaxcovid.cli import printing
+    from jaxcovid.inference.model_files import load
     from jaxcovid.pipeline.evaluate import evaluate
-    from jaxcovid.pipeline.model_files import load
 
     metrics = evaluate(
         load(model, plugins=plugins),
@@ -160,12 +160,14 @@ def predict(
         out: The CSV file. Default: standard output.
         cam: A new folder for Grad-CAM pictures.
     """
-    from jaxcovid.outputs import OutputFolder
+    from jaxcovid.evaluation import prediction_table
+    from jaxcovid.inference.model_files import load
     from jaxcovid.pipeline import predict as steps
-    from jaxcovid.pipeline import prediction_table
-    from jaxcovid.pipeline.model_files import load
-    from jaxcovid.progress import log
+    from jaxcovid.runtime.compilation import keep_compiled_programs
+    from jaxcovid.runtime.outputs import OutputFolder
+    from jaxcovid.runtime.progress import log
 
+    keep_compiled_programs()
     loaded, files = load(model, plugins=plugins), steps.expand(paths)
     if out:
         prediction_table.require_replaceable(out)
@@ -203,7 +205,7 @@ def fuse(
     """
     from jaxcovid.cli import printing
     from jaxcovid.pipeline.fuse import fuse
-    from jaxcovid.pipeline.plugins import run_plugins
+    from jaxcovid.settings.plugins import run_plugins
 
     run_plugins(plugins)
     result = fuse(scores, labels, fit=fit, fit_labels=fit_labels, rules=rule, out=out)
@@ -238,7 +240,7 @@ def recipes(name: str | None = None, /) -> int:
     Args:
         name: The recipe to print.
     """
-    from jaxcovid.pipeline import recipes
+    from jaxcovid.settings import recipes
 
     if name:
         print(recipes.to_toml(recipes.load_recipe(name)), end="")
@@ -265,7 +267,7 @@ def export(
         out: The TFDS data folder. Default: TFDS_DATA_DIR, or ~/tensorflow_datasets.
     """
     from jaxcovid.pipeline.export import export
-    from jaxcovid.pipeline.recipes import load_recipe
+    from jaxcovid.settings.recipes import load_recipe
 
     print(export(data, name, load_recipe(recipe, settings, _mapping(classes)), out))
     return 0
@@ -278,7 +280,7 @@ def cache(*, clear: bool = False) -> int:
     Args:
         clear: Empty it. Runs and models are not touched.
     """
-    from jaxcovid import user_cache
+    from jaxcovid.runtime import user_cache
 
     if clear:
         user_cache.clear()

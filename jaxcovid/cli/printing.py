@@ -12,9 +12,9 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from jaxcovid.progress import printable
 from jaxcovid.report import checks, sheets
 from jaxcovid.report.sheet import Sheet
+from jaxcovid.runtime.progress import printable
 
 Json = Mapping[str, Any]
 MAX_LISTED = 10

@@ -18,8 +18,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxcovid import storage, user_cache
 from jaxcovid.errors import InputError
+from jaxcovid.runtime import storage, user_cache
 
 KEY_BYTES = 16
 SEGMENT_BYTES = 64 << 20

@@ -4,7 +4,7 @@ import re
 import shlex
 from collections.abc import Iterable, Mapping, Sequence
 
-from jaxcovid.data.tables import column_key
+from jaxcovid.data.io.tables import column_key
 from jaxcovid.errors import InputError
 
 # In a mapping, the key for every class not named, and the target that leaves a class out.

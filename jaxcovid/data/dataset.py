@@ -8,8 +8,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from jaxcovid.data import duplicates, patients, repeats, splits
+from jaxcovid.data.io.tables import column_key
 from jaxcovid.data.manifest import Collection, Example, LeftOut
 from jaxcovid.data.pixels import PixelCache
+from jaxcovid.errors import InputError
+from jaxcovid.tasks import SingleLabel, Task
 
 
 @dataclass(frozen=True)
@@ -21,24 +24,29 @@ class Dataset:
         copies: A number that each image shares with its copies, once they have been looked for.
         unreadable: Files that were meant as images and could not be read.
         left_out: Everything else that was passed over, each with its reason.
+        notes: The label tables' other columns, by heading and path.
     """
 
     examples: list[Example]
     facts: np.ndarray
     copies: np.ndarray
-    classes: list[str]
+    task: Task
     cache: PixelCache
     unreadable: list[LeftOut]
     left_out: list[LeftOut]
     warnings: list[str]
+    notes: dict[str, dict[str, str]]
 
     def __len__(self) -> int:
         return len(self.examples)
 
     @functools.cached_property
     def labels(self) -> np.ndarray:
-        index = {name: number for number, name in enumerate(self.classes)}
-        return np.array([index[example.label] for example in self.examples], np.int32)
+        return self.task.encode(example.label for example in self.examples)
+
+    @property
+    def classes(self) -> list[str]:
+        return list(self.task.classes)
 
     def find_copies(self) -> np.ndarray:
         """The value for `copies`."""
@@ -50,15 +58,18 @@ class Dataset:
         return duplicates.find_among(*own, signatures)
 
     def column(self, name: str) -> np.ndarray:
-        return np.array([getattr(example, name) for example in self.examples], object)
+        """A field of the examples, or another column of their table. Unknown values are ""."""
+        if name in Example._fields:
+            return np.array([getattr(example, name) for example in self.examples], object)
+        if (cells := self.notes.get(column_key(name))) is None:
+            known = ", ".join([*Example._fields, *self.notes])
+            raise InputError(f"The data has no column {name!r}. It has: {known}.")
+        return np.array([cells.get(example.path, "") for example in self.examples], object)
 
     def groups(self, with_copies: bool = True) -> np.ndarray:
         """A number that each image shares with all that must stay on its side of a split."""
         same_file = np.unique(self.facts["key"], axis=0, return_inverse=True)[1].ravel()
         return splits.join_groups(self.copies if with_copies else same_file, self.column("patient"))
-
-    def with_splits(self, assigned: np.ndarray) -> list[Example]:
-        return [e._replace(split=split) for e, split in zip(self.examples, assigned, strict=True)]
 
     def copy_sets(self) -> list[list[Example]]:
         sets = collections.defaultdict(list)
@@ -112,5 +123,5 @@ def assemble(
     classes = sorted({example.label for example in examples})
     for name in sorted({example.label for example in collection.examples} - set(classes)):
         warnings.append(f"Class {name!r} has no readable image.")
-    alone = np.arange(len(rows))
-    return Dataset(examples, facts[rows], alone, classes, cache, unreadable, left_out, warnings)
+    read = examples, facts[rows], np.arange(len(rows)), SingleLabel(tuple(classes)), cache
+    return Dataset(*read, unreadable, left_out, warnings, collection.notes)

@@ -7,10 +7,10 @@ from pathlib import Path
 from jaxcovid import settings
 from jaxcovid.data import classes
 from jaxcovid.data.collections import read_collection
+from jaxcovid.data.io.tables import composed
 from jaxcovid.data.manifest import Collection, LeftOut, split_named
-from jaxcovid.data.tables import composed
 from jaxcovid.errors import InputError
-from jaxcovid.progress import log
+from jaxcovid.runtime.progress import log
 
 
 def read_labelled(
@@ -34,8 +34,7 @@ def read_labelled(
         classes.refuse_near_twins(own, str(item))
         matched = _match(own, names, str(item), spec, known is not None) if names else {}
         names += [name for name in own if name not in matched]
-        whole.left_out += part.left_out
-        whole.warnings += part.warnings
+        whole.take_from(part)
         for example in part.examples:
             target = targets[example.label]
             if target == classes.DROP:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from jaxcovid.data import tables
+from jaxcovid.data.io import tables
 from jaxcovid.errors import InputError
 
 TRAIN, VALIDATION, TEST = SPLITS = ("train", "validation", "test")
@@ -37,12 +37,21 @@ class Collection:
 
     Attributes:
         origins: For each example, the folder of its collection, once several are put together.
+        notes: The label tables' other columns, by heading and path.
     """
 
     examples: list[Example] = field(default_factory=list)
     left_out: list[LeftOut] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     origins: list[str] = field(default_factory=list)
+    notes: dict[str, dict[str, str]] = field(default_factory=dict)
+
+    def take_from(self, other: "Collection") -> None:
+        """All but its examples."""
+        self.left_out += other.left_out
+        self.warnings += other.warnings
+        for heading, cells in other.notes.items():
+            self.notes.setdefault(heading, {}).update(cells)
 
 
 def split_named(name: str) -> str:

@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageDraw
 
-from jaxcovid import storage, threads
+from jaxcovid.runtime import storage, threads
 
 CLASSES = ("synthetic-clear", "synthetic-focal", "synthetic-patchy")
 
@@ -63,5 +63,5 @@ def write_phantoms(folder: Path, per_class: int, size: int = 224, seed: int = 0)
             Image.fromarray(draw_phantom(kind, seed + number, size)).save(draft, compress_level=1)
 
     jobs = [(kind, number) for kind in CLASSES for number in range(per_class)]
-    list(threads.ahead(write, jobs, threads.core_count()))
+    list(threads.map_ahead(write, jobs, threads.core_count()))
     return folder

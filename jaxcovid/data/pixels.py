@@ -11,10 +11,11 @@ import numpy as np
 from PIL import Image
 from threadpoolctl import threadpool_limits
 
-from jaxcovid import progress, storage, threads
-from jaxcovid.data import duplicates, files, images, patients
+from jaxcovid.data import duplicates, patients
 from jaxcovid.data.cache import KEY_BYTES, Store, content_key
+from jaxcovid.data.io import files, images
 from jaxcovid.errors import InputError, UnreadableError
+from jaxcovid.runtime import progress, storage, threads
 
 File = TypeVar("File")
 Result = TypeVar("Result")
@@ -48,7 +49,7 @@ def for_each_file(
     cores = threads.core_count()
     step = min(FILES_PER_TASK, max(len(paths) // cores, 1))
     tasks = (paths[start : start + step] for start in range(0, len(paths), step))
-    done = threads.ahead(lambda task: [attempt(path) for path in task], tasks, cores)
+    done = threads.map_ahead(lambda task: [attempt(path) for path in task], tasks, cores)
     return itertools.chain.from_iterable(done)
 
 
@@ -114,6 +115,6 @@ class PixelCache:
 @functools.cache
 def _reader_digest() -> str:
     """Covers the code that makes a row, so that no change to it is served stale."""
-    modules = ("images", "grey", "dicom", "duplicates", "crops", "patients", "pixels")
-    code = [Path(__file__).with_name(f"{name}.py").read_text("utf-8") for name in modules]
+    modules = ("io/images", "io/grey", "io/dicom", "duplicates", "crops", "patients", "pixels")
+    code = [(Path(__file__).parent / f"{name}.py").read_text("utf-8") for name in modules]
     return storage.digest(code, [metadata.version(name) for name in ("pillow", "pydicom")])

@@ -62,16 +62,6 @@ def assign_splits(
     return splits
 
 
-def assign_folds(labels: np.ndarray, groups: np.ndarray, folds: int, seed: int) -> np.ndarray:
-    """A fold for each image: whole groups, with the classes spread evenly."""
-    rng, fold = np.random.default_rng(seed), np.full(len(labels), folds - 1)
-    for number in range(folds - 1):
-        rows = np.flatnonzero(fold == folds - 1)
-        wanted = np.bincount(labels[rows], minlength=labels.max() + 1) / (folds - number)
-        fold[rows[_draw(labels[rows], groups[rows], np.round(wanted), rng)]] = number
-    return fold
-
-
 def _draw(
     labels: np.ndarray, groups: np.ndarray, wanted: np.ndarray, rng: np.random.Generator
 ) -> np.ndarray:

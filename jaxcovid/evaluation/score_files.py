@@ -1,15 +1,16 @@
-"""Classifiers' scores as people save them, read into one array."""
+"""Classifiers' scores as people save them, and as runs do."""
 
 import dataclasses
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from jaxcovid.data import tables
 from jaxcovid.data.collections.label_table import HEADINGS, known_patient
+from jaxcovid.data.dataset import Dataset
+from jaxcovid.data.io import tables
 from jaxcovid.errors import InputError
 
 ID_HEADINGS = ("path", "id", "imageid", "sampleid", "filename", "file", "image", "sample", "name")
@@ -33,7 +34,6 @@ NOT_SCORES = {
 }
 WIDE = re.compile(r"(.+?)[_ .-]class[_ ]?(.+)", re.IGNORECASE)
 CLASS_PREFIX = re.compile(r"(?:p|prob|score)_|class[_ ]?(?=\d+$)", re.IGNORECASE)
-MAX_TITLE_ROWS = 10
 
 
 @dataclass(frozen=True)
@@ -53,6 +53,29 @@ class ScoreFile:
     by_index: bool = False
     patients: list[str] | None = None
     copies: list[str] | None = None
+
+
+def write_member_scores(
+    folder: Path, dataset: Dataset, rows: np.ndarray, scores: Mapping[str, np.ndarray]
+) -> None:
+    """With the columns by which `fuse` keeps a patient's images, and copies, together."""
+    copies = dataset.copies[rows]
+    ties = {
+        "patient": dataset.column("patient")[rows],
+        "copy_group": np.where(np.bincount(copies)[copies] > 1, copies.astype(str), ""),
+    }
+    ties = {name: column for name, column in ties.items() if any(column)}
+    for name, own in scores.items():
+        write_scores(folder / f"{name}.csv", dataset, rows, ties, own)
+
+
+def write_scores(
+    path: Path, dataset: Dataset, rows: np.ndarray, more: dict[str, np.ndarray], scores: np.ndarray
+) -> None:
+    columns = {name: dataset.column(name)[rows] for name in ("path", "label")} | more
+    header = [*columns, *(f"p_{name}" for name in dataset.classes)]
+    lines = zip(*columns.values(), *scores.astype(np.float32).T, strict=True)
+    tables.write_csv(path, [header, *lines])
 
 
 def read_score_file(path: Path) -> ScoreFile:
@@ -76,9 +99,9 @@ def read_labels(path: Path) -> ScoreFile:
         rows = [[str(cell) for cell in row] for row in array.reshape(len(array), -1).tolist()]
     else:
         table = tables.read_rows(path)
-        for start, header in enumerate(table[:MAX_TITLE_ROWS]):
-            if (column := tables.find_column(header, LABEL_HEADINGS, path)) is not None:
-                return _with_columns(path, header, table[start + 1 :], column)
+        if (start := tables.find_header(table, [LABEL_HEADINGS], path)) is not None:
+            column = tables.find_column(table[start], LABEL_HEADINGS, path)
+            return _with_columns(path, table[start], table[start + 1 :], column)
         table = _trimmed(table)
         rows = [row.cells for row in table]
         if rows and len(rows[0]) == 2 and INDEX.fullmatch(tables.column_key(rows[0][0])):

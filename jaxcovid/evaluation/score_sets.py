@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from jaxcovid.data import tables
+from jaxcovid.data.io import tables
 from jaxcovid.data.manifest import split_named
 from jaxcovid.data.splits import join_groups
 from jaxcovid.errors import InputError
 from jaxcovid.evaluation.score_files import ScoreFile, read_labels, read_score_file
-from jaxcovid.progress import log
+from jaxcovid.runtime.progress import log
 
 SUFFIXES = (*tables.SUFFIXES, ".npy")
 

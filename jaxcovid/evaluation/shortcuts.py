@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from jaxcovid.data.dataset import Dataset
-from jaxcovid.evaluation import metrics
+from jaxcovid.data.loading import SplitData
+from jaxcovid.data.manifest import TEST, TRAIN
 from jaxcovid.evaluation.uncertainty import auroc_interval
+from jaxcovid.tasks import metrics
 
 # The AUROC from which a shortcut is called plain, and that from which it is worth a word.
 STRONG, SOME = 0.75, 0.575
@@ -25,12 +26,13 @@ class Finding(NamedTuple):
     name: str
 
 
-def shortcut_baselines(dataset: Dataset, train: np.ndarray, test: np.ndarray) -> dict[str, Any]:
+def shortcut_baselines(data: SplitData) -> dict[str, Any]:
     """Test results of gradient boosting on an 8 x 8 thumbnail, and on the outer eighth alone.
 
     The verdict goes by AUROC, which the sizes of the classes do not move.
     """
-    train = np.random.default_rng(0).permutation(train)[:MAX_TRAINING_IMAGES]
+    dataset, test = data.dataset, data.rows(TEST)
+    train = np.random.default_rng(0).permutation(data.rows(TRAIN))[:MAX_TRAINING_IMAGES]
     labels, groups = dataset.labels[test], dataset.groups()[test]
     result: dict[str, Any] = {"guess": float(np.bincount(labels).max() / len(test))}
     # Each class in each view is one more chance of a false alarm.

@@ -2,11 +2,16 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jaxcovid.evaluation import metrics, uncertainty
+from jaxcovid.evaluation import uncertainty
+from jaxcovid.tasks import Task, metrics
+
+if TYPE_CHECKING:
+    from jaxcovid.inference.fusing import Scores
+    from jaxcovid.inference.model import Model
 
 Json = dict[str, Any]
 SIGNIFICANT = 0.05
@@ -25,13 +30,30 @@ class Outcome:
         sole_member: The member that is the model, where only one is fused.
     """
 
-    classes: list[str]
+    task: Task
     labels: np.ndarray
     groups: np.ndarray
     members: Mapping[str, np.ndarray]
     rules: Mapping[str, np.ndarray]
     probabilities: np.ndarray | None = None
     sole_member: str = ""
+
+    @classmethod
+    def of(
+        cls, model: "Model", scores: "Scores", labels: np.ndarray, groups: np.ndarray
+    ) -> "Outcome":
+        """From the members' calibrated scores."""
+        task, fuser = model.ensemble.task, model.fuser
+        members = {name: task.decide(own) for name, own in scores.items()}
+        sole, rules = (
+            fuser.members[0] if len(fuser.members) == 1 else "",
+            fuser.decisions(scores, task),
+        )
+        return cls(task, labels, groups, members, rules, fuser.probabilities(scores), sole)
+
+    @property
+    def classes(self) -> list[str]:
+        return list(self.task.classes)
 
     @property
     def rule(self) -> str:
@@ -47,12 +69,9 @@ def summarise(outcome: Outcome, seed: int = 0) -> Json:
     labels, count = outcome.labels, len(outcome.classes)
 
     def measure(weights: np.ndarray) -> dict[tuple[str, ...], np.ndarray]:
-        overall, by_class = metrics.from_confusion(
-            metrics.confusion(labels, outcome.predicted, count, weights)
+        overall, by_class = outcome.task.measure(
+            labels, outcome.predicted, outcome.probabilities, weights
         )
-        if outcome.probabilities is not None:
-            more = metrics.from_probabilities(labels, outcome.probabilities, weights)
-            overall, by_class = overall | more[0], by_class | more[1]
         return {(key,): values for key, values in overall.items()} | {
             (key, name): values[:, index]
             for index, name in enumerate(outcome.classes)

@@ -88,21 +88,14 @@ def paired_p_value(first_right: np.ndarray, second_right: np.ndarray, groups: np
 
     With one image in each group, this is McNemar's exact test.
     """
+    from scipy.stats import binom
+
     differences = np.bincount(groups, first_right.astype(int) - second_right).astype(int)
     chances = np.ones(1)
     sizes, counts = np.unique(np.abs(differences[differences != 0]), return_counts=True)
     for size, count in zip(sizes, counts, strict=True):
         spread = np.zeros(size * count + 1)
-        spread[::size] = _fair_tosses(count)
+        spread[::size] = binom.pmf(np.arange(count + 1), count, 0.5)
         chances = np.convolve(chances, spread)
     sums = 2 * np.arange(len(chances)) - (len(chances) - 1)
     return min(float(chances[np.abs(sums) >= abs(differences.sum())].sum()), 1.0)
-
-
-def _fair_tosses(count: int) -> np.ndarray:
-    """The chance of each number of heads."""
-    from scipy.special import gammaln
-
-    log_factorials = gammaln(np.arange(count + 1) + 1)
-    chances = np.exp(log_factorials[-1] - log_factorials - log_factorials[::-1] - count * np.log(2))
-    return chances / chances.sum()

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 MAX_FOLDED_ROWS = 64
 
 
-def apart(compute: Callable[..., Any], *operands: Any) -> Any:
+def in_own_loop(compute: Callable[..., Any], *operands: Any) -> Any:
     """Give a computation a loop of its own. JAX 0.10 fuses across a plain barrier."""
     traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(operands))
     if jax.default_backend() != "cpu" or not traced:
@@ -23,7 +23,9 @@ def apart(compute: Callable[..., Any], *operands: Any) -> Any:
 def fold(combine: Callable[[jax.Array, jax.Array], jax.Array], rows: jax.Array) -> jax.Array:
     """Reduce the leading axis as elementwise steps. JAX 0.10's own reduction is 50 times slower."""
     while len(rows) > MAX_FOLDED_ROWS:
-        rows = apart(jnp.asarray, rows)  # whatever fused into the joining below would not vectorise
+        rows = in_own_loop(
+            jnp.asarray, rows
+        )  # whatever fused into the joining below would not vectorise
         half = len(rows) // 2
         rows = jnp.concatenate([combine(rows[:half], rows[half : 2 * half]), rows[2 * half :]])
     return functools.reduce(combine, rows)

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxcovid.fusion import kernels
-from jaxcovid.fusion.compiler import apart
+from jaxcovid.fusion.compiler import in_own_loop
 from jaxcovid.fusion.kernels import Integral
 from jaxcovid.fusion.measures import MAX_SELECT_MEMBERS, Capacity, KAdditiveMeasure, Measure
 
@@ -78,12 +78,14 @@ def _in_wide_rows(
             [flat[s + first : s + first + length].reshape(-1, width) for s in starts], measure
         )
 
-    body = apart(
+    body = in_own_loop(
         functools.partial(span, first=0, length=size - size % width), flat, measure
     ).ravel()
     if size % width == 0:
         return body
-    tail = apart(functools.partial(span, first=size - width, length=width), flat, measure).ravel()
+    tail = in_own_loop(
+        functools.partial(span, first=size - width, length=width), flat, measure
+    ).ravel()
     return jnp.concatenate([body, tail[-size % width :]])
 
 

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxcovid.fusion.compiler import apart
+from jaxcovid.fusion.compiler import in_own_loop
 from jaxcovid.fusion.mobius import member_count, membership, mobius
 
 # For each member, whether it is in the set: an array, or a bool where that is known when tracing.
@@ -240,7 +240,7 @@ def _lookup(table: jax.Array, index: jax.Array | np.ndarray | int) -> jax.Array:
     if isinstance(index, int):
         return table[index]
     # A gather is not vectorised, and would keep the rest of its loop from it too.
-    index = apart(jnp.asarray, index)
+    index = in_own_loop(jnp.asarray, index)
     columns = (jnp.arange(size) for size in table.shape[1:])
     return table.at[(index, *columns)].get(mode="promise_in_bounds", wrap_negative_indices=False)
 

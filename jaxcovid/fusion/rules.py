@@ -10,6 +10,7 @@ from jaxcovid.fusion import baselines
 from jaxcovid.fusion.checks import check_fit_data, require_scores
 from jaxcovid.fusion.constructors import capacity, lambda_measure
 from jaxcovid.fusion.fitting import accuracy_densities, fit_stacking
+from jaxcovid.fusion.folds import assign_folds
 from jaxcovid.fusion.integrals import choquet, sugeno
 from jaxcovid.fusion.learning import learn_capacity
 from jaxcovid.fusion.measures import Measure
@@ -77,14 +78,9 @@ def cross_fit(
     scores, labels = check_fit_data(scores, labels)
     if rule.fit is None:
         return rule(scores)
-    _, first, group = np.unique(
-        np.arange(len(labels)) if groups is None else groups, return_index=True, return_inverse=True
-    )
-    if len(first) < 2 or folds < 2:
+    groups = np.arange(len(labels)) if groups is None else groups
+    if folds < 2 or not (fold := assign_folds(labels, groups, folds, seed)).any():
         raise ValueError("cross-fitting needs at least two folds, and two samples or groups")
-    shuffled = np.random.default_rng(seed).permutation(len(first))
-    by_class = shuffled[np.argsort(labels[first][shuffled], kind="stable")]
-    fold = (np.argsort(by_class) % folds)[group]
     fused = np.empty(scores.shape[1:])
     for number in np.unique(fold):
         held = fold == number

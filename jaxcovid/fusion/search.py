@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxcovid.fusion.checks import check_fit_data
-from jaxcovid.fusion.compiler import apart, fold
+from jaxcovid.fusion.compiler import fold, in_own_loop
 from jaxcovid.fusion.fitting import accuracy_densities
 from jaxcovid.fusion.kernels import CHOQUET, SUGENO, Integral
 from jaxcovid.fusion.lambda_solver import solve_lambda
@@ -123,7 +123,7 @@ def _score(integral: Integral, blocks: Arrays, lanes: jax.Array) -> Arrays:
 
         def add_block(totals: Arrays, block: Arrays) -> tuple[Arrays, None]:
             scores, wins_tie, real = (part[..., None] for part in block)
-            fused = apart(functools.partial(kernel_for(measure), integral), scores, measure)
+            fused = in_own_loop(functools.partial(kernel_for(measure), integral), scores, measure)
             wins = (fused[0] > fused[1:]) | ((fused[0] == fused[1:]) & wins_tie[1:])
             share = fused[0] / jnp.maximum(fold(jnp.add, fused), 1e-30)
             right, error = totals

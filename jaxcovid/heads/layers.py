@@ -8,9 +8,6 @@ import jax.numpy as jnp
 
 from jaxcovid import ops
 
-# A dense kernel's gradient is `inputs^T @ output_gradients`. Given a variable in PROBES, a layer
-# yields those two thin factors in its place: the inputs in FACTORS, the rest as the probe's gradient.
-PROBES, FACTORS = "probes", "factors"
 DENSE_KERNEL = "dense_kernel"
 
 
@@ -23,9 +20,6 @@ class Dense(nn.Module):
         shape = (x.shape[-1], self.features)
         kernel = self.param(DENSE_KERNEL, nn.initializers.glorot_uniform(), shape)
         bias = self.param("bias", nn.initializers.zeros, shape[1:])
-        if self.has_variable(PROBES, DENSE_KERNEL):
-            self.put_variable(FACTORS, DENSE_KERNEL, x)
-            bias = bias + self.get_variable(PROBES, DENSE_KERNEL)
         return ops.dense(x, kernel, self.policy).astype(jnp.float32) + bias
 
 
@@ -34,7 +28,7 @@ class BatchNorm(nn.Module):
     epsilon: float = 1e-5
 
     @nn.compact
-    def __call__(self, x: jax.Array, batch: ops.Batch | None = None) -> jax.Array:
+    def __call__(self, x: jax.Array, batch: ops.BatchContext | None = None) -> jax.Array:
         shape = x.shape[-1:]
         running = [
             self.variable("batch_stats", "mean", jnp.zeros, shape),
@@ -55,7 +49,7 @@ class BatchNorm(nn.Module):
 class Dropout(nn.Module):
     rate: float
 
-    def __call__(self, x: jax.Array, batch: ops.Batch | None = None) -> jax.Array:
+    def __call__(self, x: jax.Array, batch: ops.BatchContext | None = None) -> jax.Array:
         if batch is None or batch.keys is None or self.rate == 0:
             return x
         layer = zlib.crc32("/".join(self.path).encode())

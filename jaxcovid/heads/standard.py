@@ -26,7 +26,7 @@ class StandardHead(nn.Module):
     policy: ops.Policy = ops.FLOAT32
 
     @nn.compact
-    def __call__(self, x: jax.Array, batch: ops.Batch | None = None) -> jax.Array:
+    def __call__(self, x: jax.Array, batch: ops.BatchContext | None = None) -> jax.Array:
         spec = self.spec
         if spec.standardise:
             x = BatchNorm(affine=False, name="standardise")(x, batch)
@@ -71,7 +71,7 @@ def register_head(kind: str, build: Callable[..., nn.Module]) -> None:
     """Make a head known to recipes as `head.kind`.
 
     `build(**head.options)` gives a module that maps `(maps, batch)` to `[batch, features]`.
-    `batch` is an `ops.Batch` in training and None otherwise. The class layer is added after it.
+    `batch` is an `ops.BatchContext` in training and None otherwise. The class layer is added after it.
     """
     if kind == STANDARD:
         raise ValueError(f"{kind!r} is the built-in head: choose another name")

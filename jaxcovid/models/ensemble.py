@@ -3,16 +3,17 @@
 import dataclasses
 from dataclasses import dataclass
 
-import flax.linen as nn
 import jax
 
 from jaxcovid import backbones, heads, ops, settings
-from jaxcovid.backbones import Backbone, Variables
+from jaxcovid.backbones import Staged, Variables
 from jaxcovid.data.augment import augment
 from jaxcovid.data.enhance import enhance
 from jaxcovid.errors import InputError
 from jaxcovid.models.networks import Joined, Network, Single
 from jaxcovid.models.selected import Selected
+from jaxcovid.runtime.target import Target
+from jaxcovid.tasks import Task
 
 FROZEN, ALL = "none", "all"
 
@@ -25,12 +26,14 @@ class Trunk:
     """
 
     enhancements: tuple[str, ...]
-    backbone: Backbone | None = None
+    backbone: Staged | None = None
     grid: int = 0
 
     def prepare(self, variables: Variables, size: int) -> Variables:
-        shape = (ops.images_per_call(), size, size)
-        return backbones.prepare(self.backbone, variables, shape) if self.backbone else {}
+        if self.backbone is None:
+            return {}
+        batch = self.backbone.policy.hardware.images_per_call
+        return self.backbone.prepare(variables, (batch, size, size))
 
     def __call__(
         self,
@@ -58,11 +61,27 @@ class Ensemble:
     """Its variables are `{"trunks": {name: ...}, "members": {name: ...}}`.
 
     Members that would compute the same trunk share it, under the name of the first.
+
+    Attributes:
+        weights: Each member's backbone before training. Only `build_model` gives them.
     """
 
+    recipe: settings.Recipe
+    task: Task
+    policy: ops.Policy
     trunks: dict[str, Trunk]
     members: dict[str, Member]
-    size: int
+    weights: dict[str, Variables] = dataclasses.field(default_factory=dict, repr=False)
+
+    @property
+    def size(self) -> int:
+        return self.recipe.data.size
+
+    def trunk_variables(self) -> Variables:
+        return {
+            name: backbones.variables_of(own, self.weights[name], self.size) if own else {}
+            for name, own in ((name, trunk.backbone) for name, trunk in self.trunks.items())
+        }
 
     def prepare(self, variables: Variables) -> Variables:
         """The trunks' variables in the form that `scores` is fastest on."""
@@ -72,7 +91,7 @@ class Ensemble:
         """Each member's class probabilities for uint8 `[batch, size, size]`."""
         features = {name: t(variables["trunks"][name], pixels) for name, t in self.trunks.items()}
         return {
-            name: nn.softmax(
+            name: self.task.probabilities(
                 member.network.run(
                     variables["members"][name], tuple(features[trunk] for trunk in member.trunks)
                 ).logits
@@ -86,15 +105,15 @@ class Ensemble:
         return dataclasses.replace(self, trunks=trunks)
 
 
-def build_ensemble(recipe: settings.Recipe, classes: int) -> Ensemble:
-    policy = ops.choose_policy(recipe.train.precision)
+def build_ensemble(recipe: settings.Recipe, task: Task, target: Target | None = None) -> Ensemble:
+    policy = ops.choose_policy(recipe.train.precision, target)
     trunks: dict[str, Trunk] = {}
     members: dict[str, Member] = {}
     owners: dict[tuple[Trunk, str], str] = {}
     for name, spec in recipe.members.items():
         head_spec = recipe.head_of(name)
         head = heads.build_head(head_spec, policy.for_heads)
-        output = heads.Dense(classes, policy.for_heads)
+        output = heads.Dense(len(task.classes), policy.for_heads)
         if spec.backbone:
             frozen, tuned = _cut(spec, recipe.data.size, policy)
             trunk = Trunk(recipe.data.enhance, frozen, 0 if tuned else head_spec.grid)
@@ -102,7 +121,8 @@ def build_ensemble(recipe: settings.Recipe, classes: int) -> Ensemble:
             trunks[owner] = trunk
             mode = recipe.train.batch_norm
             learns = mode == "batch" or (mode == "auto" and not is_pretrained(spec, recipe))
-            members[name] = Member((owner,), Single(tuned, head, output, head_spec.grid, learns))
+            tuned = tuned and tuned.clone(batch_statistics=learns)
+            members[name] = Member((owner,), Single(tuned, head, output, head_spec.grid))
             continue
         parts = tuple(members[part].network.clone(_deep_clone=True) for part in spec.inputs)
         inputs = tuple(trunk for part in spec.inputs for trunk in members[part].trunks)
@@ -113,8 +133,8 @@ def build_ensemble(recipe: settings.Recipe, classes: int) -> Ensemble:
                 f"members.{name} is trained by gradient, so no input may use selection."
             )
         else:
-            members[name] = Member(inputs, Joined(parts, head, output, spec.join))
-    return Ensemble(trunks, members, recipe.data.size)
+            members[name] = Member(inputs, Joined(parts, head, output, spec.join, task))
+    return Ensemble(recipe, task, policy, trunks, members)
 
 
 def is_pretrained(spec: settings.Member, recipe: settings.Recipe) -> bool:
@@ -126,7 +146,7 @@ def is_pretrained(spec: settings.Member, recipe: settings.Recipe) -> bool:
 
 def _cut(
     spec: settings.Member, size: int, policy: ops.Policy
-) -> tuple[Backbone | None, Backbone | None]:
+) -> tuple[Staged | None, Staged | None]:
     """The frozen and the tuned stretch of a member's backbone."""
     whole = backbones.lookup(spec.backbone).module.clone(policy=policy)
     if size < whole.min_size:

@@ -1,6 +1,6 @@
 """The trained part of a member: from its trunks' outputs to logits."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
 import flax.linen as nn
@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 
 from jaxcovid import ops
-from jaxcovid.backbones import Backbone, Variables
+from jaxcovid.backbones import Staged, Variables
 from jaxcovid.heads import Dense
+from jaxcovid.tasks import Task
 
 Arrays = tuple[jax.Array, ...]
 # How Flax names the variables of `Single.backbone` and of `Composite.parts`.
@@ -25,20 +26,28 @@ class Network(nn.Module):
     """A classifier in two halves, so that Grad-CAM can look at the feature maps between them."""
 
     @nn.nowrap
-    def input_count(self) -> int:
+    def walk(self, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], "Network"]]:
+        """This network and all within it, each with the path of its variables."""
+        yield path, self
+        for index, part in enumerate(getattr(self, "parts", ())):
+            yield from part.walk((*path, f"{PART}{index}"))
+
+    @nn.nowrap
+    def backbones(self) -> list[Staged | None]:
+        """For each input, the tuned stretch that reads it, if any."""
+        return [own.backbone for _, own in self.walk() if isinstance(own, Single)]
+
+    def maps(self, inputs: Arrays, batch: ops.BatchContext | None = None) -> Arrays:
         raise NotImplementedError
 
-    def maps(self, inputs: Arrays, batch: ops.Batch | None = None) -> Arrays:
-        raise NotImplementedError
-
-    def classify(self, maps: Arrays, batch: ops.Batch | None = None) -> Output:
+    def classify(self, maps: Arrays, batch: ops.BatchContext | None = None) -> Output:
         raise NotImplementedError
 
     def origins(self) -> Arrays:
         """For each map, the value of each channel that the head reads as nothing there."""
         raise NotImplementedError
 
-    def __call__(self, inputs: Arrays, batch: ops.Batch | None = None) -> Output:
+    def __call__(self, inputs: Arrays, batch: ops.BatchContext | None = None) -> Output:
         return self.classify(self.maps(inputs, batch), batch)
 
     @nn.nowrap
@@ -52,25 +61,18 @@ class Single(Network):
 
     Attributes:
         grid: Average the maps to this many cells a side before the head. 0 leaves them.
-        batch_statistics: The backbone's batch norm learns from each batch in training.
     """
 
-    backbone: Backbone | None
+    backbone: Staged | None
     head: nn.Module
     output: Dense
     grid: int = 0
-    batch_statistics: bool = False
 
-    @nn.nowrap
-    def input_count(self) -> int:
-        return 1
+    def maps(self, inputs: Arrays, batch: ops.BatchContext | None = None) -> Arrays:
+        x = inputs[0] if self.backbone is None else self.backbone(inputs[0], batch)
+        return (ops.as_maps(x),)
 
-    def maps(self, inputs: Arrays, batch: ops.Batch | None = None) -> Arrays:
-        if self.backbone is None:
-            return inputs
-        return (self.backbone(inputs[0], batch if self.batch_statistics else None),)
-
-    def classify(self, maps: Arrays, batch: ops.Batch | None = None) -> Output:
+    def classify(self, maps: Arrays, batch: ops.BatchContext | None = None) -> Output:
         features = self.head(ops.pool_to_grid(maps[0], self.grid), batch)
         return Output(self.output(features), features)
 
@@ -84,23 +86,19 @@ class Composite(Network):
 
     parts: Sequence[Network]
 
-    @nn.nowrap
-    def input_count(self) -> int:
-        return sum(part.input_count() for part in self.parts)
-
-    def maps(self, inputs: Arrays, batch: ops.Batch | None = None) -> Arrays:
+    def maps(self, inputs: Arrays, batch: ops.BatchContext | None = None) -> Arrays:
         return tuple(one for part, own in self._share(inputs) for one in part.maps(own, batch))
 
     def origins(self) -> Arrays:
         return tuple(origin for part in self.parts for origin in part.origins())
 
-    def outputs(self, maps: Arrays, batch: ops.Batch | None = None) -> list[Output]:
+    def outputs(self, maps: Arrays, batch: ops.BatchContext | None = None) -> list[Output]:
         return [part.classify(own, batch) for part, own in self._share(maps)]
 
     @nn.nowrap
     def _share(self, arrays: Arrays) -> list[tuple[Network, Arrays]]:
         rest = iter(arrays)
-        return [(part, tuple(next(rest) for _ in range(part.input_count()))) for part in self.parts]
+        return [(part, tuple(next(rest) for _ in part.backbones())) for part in self.parts]
 
 
 class Joined(Composite):
@@ -109,10 +107,11 @@ class Joined(Composite):
     head: nn.Module
     output: Dense
     join: Literal["scores", "features"]
+    task: Task
 
-    def classify(self, maps: Arrays, batch: ops.Batch | None = None) -> Output:
+    def classify(self, maps: Arrays, batch: ops.BatchContext | None = None) -> Output:
         vectors = [
-            nn.softmax(output.logits) if self.join == "scores" else output.features
+            self.task.probabilities(output.logits) if self.join == "scores" else output.features
             for output in self.outputs(maps, batch)
         ]
         features = self.head(jnp.concatenate(vectors, axis=1)[:, None, None], batch)

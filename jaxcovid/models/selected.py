@@ -1,7 +1,6 @@
 """A fitted classifier on a selection of other members' features."""
 
 import flax.linen as nn
-import jax
 import jax.numpy as jnp
 
 from jaxcovid import ops
@@ -19,21 +18,18 @@ class Selected(Composite):
     def features(self, maps: Arrays) -> Arrays:
         return tuple(output.features for output in self.outputs(maps))
 
-    def classify(self, maps: Arrays, batch: ops.Batch | None = None) -> Output:
+    def classify(self, maps: Arrays, batch: ops.BatchContext | None = None) -> Output:
         fitted = self.variables[FITTED]
-        x = (jnp.hstack(self.features(maps))[:, fitted["columns"]] - fitted["mean"]) / fitted[
-            "deviation"
-        ]
+        x = jnp.hstack(self.features(maps))[:, fitted["columns"]]
+        x = (x - fitted["mean"]) / fitted["deviation"]
+        products = jnp.matmul(x, fitted["basis"].T, precision="highest")
         if self.classifier == "network":
-            hidden = nn.relu(ops.matmul(x, fitted["basis"].T) + fitted["basis_bias"])
+            hidden = nn.relu(products + fitted["basis_bias"])
+        elif self.classifier in DEGREES:  # scikit-learn's, with gamma = 1 / features and coef0 = 1
+            hidden = (1 + products / x.shape[1]) ** DEGREES[self.classifier]
         else:
-            hidden = svm_kernel(self.classifier, x, fitted["basis"])
-        return Output(ops.matmul(hidden, fitted["weights"]) + fitted["bias"], x)
-
-
-def svm_kernel(classifier: str, x: jax.Array, support: jax.Array) -> jax.Array:
-    """scikit-learn's kernels, with `gamma = 1 / features` and `coef0 = 1`."""
-    products = ops.matmul(x, support.T) / x.shape[1]
-    if classifier in DEGREES:
-        return (1 + products) ** DEGREES[classifier]
-    return jnp.exp(2 * products - jnp.square(x).mean(1)[:, None] - jnp.square(support).mean(1))
+            lengths = jnp.square(x).sum(1)[:, None] + jnp.square(fitted["basis"]).sum(1)
+            hidden = jnp.exp((2 * products - lengths) / x.shape[1])
+        return Output(
+            jnp.matmul(hidden, fitted["weights"], precision="highest") + fitted["bias"], x
+        )

@@ -1,28 +1,24 @@
-"""Convolution, pooling and normalisation: the only code that knows the hardware."""
+"""What layers call. Each function picks its path by a `Policy`; the CPU's own are in `cpu/`."""
 
-from jaxcovid.ops.activations import silu
-from jaxcovid.ops.compilation import keep_compiled_programs, with_full_vectors
-from jaxcovid.ops.convolution import add_to_each, conv, matmul, prepare_kernel, store
-from jaxcovid.ops.dense import dense
-from jaxcovid.ops.hardware import FLOAT32, STOCK, Policy, Precision, choose_policy
-from jaxcovid.ops.normalisation import Batch
-from jaxcovid.ops.pooling import average_pool, max_pool, pool_to_grid
-from jaxcovid.ops.scheduling import chain, images_per_call, micro_batch, streams
+from jaxcovid.ops.cpu.scheduling import chain, micro_batch
+from jaxcovid.ops.layers import add_to_each, conv, dense, matmul, prepare_kernel, silu, store
+from jaxcovid.ops.normalisation import BatchContext
+from jaxcovid.ops.policy import FLOAT32, STOCK, Policy, Precision, choose_policy
+from jaxcovid.ops.pooling import as_maps, average_pool, max_pool, pool_to_grid
 
 __all__ = [
     "FLOAT32",
     "STOCK",
-    "Batch",
+    "BatchContext",
     "Policy",
     "Precision",
     "add_to_each",
+    "as_maps",
     "average_pool",
     "chain",
     "choose_policy",
     "conv",
     "dense",
-    "images_per_call",
-    "keep_compiled_programs",
     "matmul",
     "max_pool",
     "micro_batch",
@@ -30,6 +26,4 @@ __all__ = [
     "prepare_kernel",
     "silu",
     "store",
-    "streams",
-    "with_full_vectors",
 ]

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 ENOUGH_IMAGES = 8
 
 
-class Batch(NamedTuple):
+class BatchContext(NamedTuple):
     """What layers need to know in training. Passing None in its place means inference.
 
     Attributes:

@@ -1,14 +1,14 @@
 """Pooling of `[batch, height, width, channels]`."""
 
-import functools
+import math
 from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxcovid.ops.hardware import FLOAT32, Policy
-from jaxcovid.ops.windows import pad, shifts
+from jaxcovid.ops.cpu.windows import pool
+from jaxcovid.ops.policy import FLOAT32, Policy
 
 
 def max_pool(
@@ -24,12 +24,21 @@ def average_pool(
     return _pool(x, jax.lax.add, 0.0, size, stride, padding, policy) / size**2
 
 
+def as_maps(x: jax.Array) -> jax.Array:
+    """A backbone's output as maps: tokens as a square if they make one, and a vector as one cell."""
+    if x.ndim == 4:
+        return x
+    cells = math.prod(x.shape[1:-1])
+    rows = math.isqrt(cells) if math.isqrt(cells) ** 2 == cells else cells
+    return x.reshape(len(x), rows, cells // rows, x.shape[-1])
+
+
 def pool_to_grid(x: jax.Array, cells: int) -> jax.Array:
     """Average to at most `cells` x `cells` in float32, weighting each pixel by its area in a cell.
 
     0 cells leaves the size as it is.
     """
-    x = x.astype(jnp.float32)
+    x = as_maps(x).astype(jnp.float32)
     # Columns first: merged with the channels, they would keep the layer before from vectorising.
     for axis in (2, 1):
         size = x.shape[axis]
@@ -38,7 +47,7 @@ def pool_to_grid(x: jax.Array, cells: int) -> jax.Array:
             covered = np.clip(edges[:, None] - np.arange(size), 0, 1)
             weights = (np.diff(covered, axis=0) * cells / size).astype(np.float32)
             flat = x.reshape(-1, size, int(np.prod(x.shape[axis + 1 :])))
-            flat = jnp.matmul(weights[None].repeat(len(flat), 0), flat, precision=FLOAT32.precision)
+            flat = jnp.matmul(weights[None].repeat(len(flat), 0), flat, precision="highest")
             x = flat.reshape(*x.shape[:axis], cells, *x.shape[axis + 1 :])
     return x
 
@@ -53,10 +62,7 @@ def _pool(
     policy: Policy,
 ) -> jax.Array:
     if policy.cpu_paths:
-        padded = pad(x, (padding, padding), identity)
-        for axis in (1, 2):
-            padded = functools.reduce(combine, shifts(padded, axis, size, stride))
-        return padded
+        return pool(x, combine, identity, size, stride, padding)
     sides = ((0, 0), (padding, padding), (padding, padding), (0, 0))
     return jax.lax.reduce_window(
         x, identity, combine, (1, size, size, 1), (1, stride, stride, 1), sides

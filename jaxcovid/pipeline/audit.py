@@ -6,15 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from jaxcovid import storage
-from jaxcovid.data import manifest, tables
+from jaxcovid.data import loading, manifest
 from jaxcovid.data.dataset import Dataset
 from jaxcovid.data.enhance import enhance
+from jaxcovid.data.io import tables
 from jaxcovid.errors import InputError
 from jaxcovid.evaluation.shortcuts import shortcut_baselines
-from jaxcovid.outputs import OutputFolder
-from jaxcovid.pipeline import loading, recipes
 from jaxcovid.report import pictures
+from jaxcovid.runtime import storage
+from jaxcovid.runtime.outputs import OutputFolder
+from jaxcovid.settings import recipes
 
 IMAGES_PER_ROW = 8
 MAX_ROWS = 40
@@ -38,15 +39,15 @@ def audit(
     whole = loading.load_dataset(data, spec.data)
     if not len(whole):
         loading.require_readable(whole, False, "other images")
-    dataset, assigned = loading.split_dataset(whole, spec)
+    split = loading.split_dataset(whole, spec)
+    dataset = split.dataset
     try:
-        loading.require_trainable(dataset, assigned)
-        rows = (np.flatnonzero(assigned == split) for split in (manifest.TRAIN, manifest.TEST))
-        shortcuts = shortcut_baselines(dataset, *rows)
+        loading.require_trainable(split)
+        shortcuts = shortcut_baselines(split)
     except InputError as error:
         dataset.warnings.append(str(error))
         shortcuts = {"thumbnail": None, "border": None}
-    result = loading.census(dataset, assigned) | {
+    result = loading.census(split) | {
         "rejected": [item._asdict() for item in dataset.unreadable],
         "passed_over": [item._asdict() for item in dataset.left_out],
         "duplicates": [[example.path for example in copies] for copies in whole.copy_sets()],
@@ -57,7 +58,7 @@ def audit(
         return result
     with folder.publishing() as draft:
         storage.write_json(draft / "audit.json", result)
-        manifest.write_manifest(draft / "manifest.csv", dataset.with_splits(assigned))
+        manifest.write_manifest(draft / "manifest.csv", split.examples())
         manifest.write_left_out(draft / "left_out.csv", [*dataset.unreadable, *dataset.left_out])
         copies = [
             (n, e.path, e.label) for n, group in enumerate(whole.copy_sets(), 1) for e in group

@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
-from jaxcovid import user_cache
 from jaxcovid.data import phantoms
 from jaxcovid.pipeline.results import Metrics
 from jaxcovid.pipeline.train import train
-from jaxcovid.progress import log
+from jaxcovid.runtime import user_cache
+from jaxcovid.runtime.progress import log
 
 PER_CLASS = 300
 

@@ -6,14 +6,17 @@ from pathlib import Path
 
 import numpy as np
 
-from jaxcovid.data import manifest
+from jaxcovid.data import loading, manifest
 from jaxcovid.errors import InputError
-from jaxcovid.outputs import OutputFolder
-from jaxcovid.pipeline import loading, results
-from jaxcovid.pipeline.model import Model
-from jaxcovid.pipeline.model_files import load
-from jaxcovid.pipeline.seen import find_seen
-from jaxcovid.progress import log
+from jaxcovid.evaluation.score_files import write_member_scores
+from jaxcovid.evaluation.seen import find_seen
+from jaxcovid.evaluation.summary import Outcome
+from jaxcovid.inference.model import Model
+from jaxcovid.inference.model_files import load
+from jaxcovid.pipeline import results
+from jaxcovid.runtime.compilation import keep_compiled_programs
+from jaxcovid.runtime.outputs import OutputFolder
+from jaxcovid.runtime.progress import log
 
 
 def evaluate(
@@ -34,13 +37,14 @@ def evaluate(
         split: Score only this one of the collection's own splits.
         keep_seen: Also score the images that the model was trained on, which inflates the result.
     """
+    keep_compiled_programs()
     model = model if isinstance(model, Model) else load(model)
     folder = None if out is None else OutputFolder.claim(out, "evaluation")
     spec = model.recipe.data
     spec = dataclasses.replace(spec, classes={**spec.classes, **(classes or {})})
     dataset = loading.load_dataset(data, spec, model.classes)
     loading.require_readable(dataset, skip_unreadable, "--skip-unreadable")
-    dataset = dataclasses.replace(dataset, classes=model.classes)
+    dataset = dataclasses.replace(dataset, task=model.ensemble.task)
     # Before a split is chosen, since the rows outside it show which patients were trained on.
     seen, known = find_seen(model, dataset, data)
     groups = dataset.groups(spec.keep_copies_together)
@@ -70,9 +74,7 @@ def evaluate(
 
     rows = np.arange(len(dataset))
     scores = model.score(dataset.pixels, len(dataset))
-    scored = results.Scored(
-        model, dataset, rows, model.fuser.outcome(scores, model.classes, dataset.labels, groups)
-    )
+    scored = results.Scored(model, dataset, rows, Outcome.of(model, scores, dataset.labels, groups))
     metrics = scored.metrics()
     metrics |= {
         "seen_in_training": int(seen.sum()),
@@ -83,6 +85,6 @@ def evaluate(
     }
     if folder is not None:
         with folder.publishing() as draft:
-            results.write_member_scores(draft / "scores", dataset, rows, scores)
+            write_member_scores(draft / "scores", dataset, rows, scores)
             scored.write(draft, metrics)
     return metrics

@@ -8,11 +8,10 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+from jaxcovid.data import loading
+from jaxcovid.data.collections.tfds import write_tfds
 from jaxcovid.data.manifest import Example
-from jaxcovid.data.tfds_records import write_tfds
 from jaxcovid.errors import InputError
-from jaxcovid.pipeline import loading
-from jaxcovid.progress import log
 from jaxcovid.settings import Recipe
 
 
@@ -24,13 +23,8 @@ def export(data: loading.Data, name: str, recipe: Recipe, folder: Path | None = 
         raise InputError(
             f"A data set's name has small letters, digits and underscores, not {name!r}."
         )
-    dataset = loading.load_dataset(data, recipe.data)
-    loading.require_readable(
-        dataset, recipe.data.skip_unreadable, "--set data.skip_unreadable=true"
-    )
-    dataset, assigned = loading.split_dataset(dataset, recipe)
-    for warning in dataset.warnings:
-        log.warning("%s", warning)
+    split = loading.load_splits(data, recipe)
+    dataset = split.dataset
     rows = {example.path: row for row, example in enumerate(dataset.examples)}
 
     def png(example: Example) -> bytes:
@@ -38,4 +32,4 @@ def export(data: loading.Data, name: str, recipe: Recipe, folder: Path | None = 
         Image.fromarray(dataset.pixels(np.array([rows[example.path]]))[0]).save(content, "PNG")
         return content.getvalue()
 
-    return write_tfds(name, dataset.with_splits(assigned), png, folder)
+    return write_tfds(name, split.examples(), png, folder)

@@ -7,14 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from jaxcovid import fusion, ops, storage, threads
-from jaxcovid.data import tables
+from jaxcovid import fusion
+from jaxcovid.data.io import tables
 from jaxcovid.errors import InputError
 from jaxcovid.evaluation import summary
 from jaxcovid.evaluation.score_sets import ScoreSet, align_for_fitting, read_score_set
-from jaxcovid.outputs import OutputFolder
-from jaxcovid.pipeline.fusing import describe_rule, require_rules
+from jaxcovid.inference.fusing import describe_rule, require_rules
 from jaxcovid.report import sheets
+from jaxcovid.runtime import storage, threads
+from jaxcovid.runtime.compilation import keep_compiled_programs
+from jaxcovid.runtime.outputs import OutputFolder
+from jaxcovid.tasks import SingleLabel
 
 Paths = str | Path | Sequence[str | Path]
 FOLDS = 5
@@ -55,7 +58,7 @@ def fuse(
             f"Cross-fitting needs {FOLDS} or more samples, of different patients. Give --fit files."
         )
     folder = None if out is None else OutputFolder.claim(out, "fusion")
-    ops.keep_compiled_programs()
+    keep_compiled_programs()
 
     def attempt(name: str) -> tuple[np.ndarray, dict[str, Any]] | str:
         try:
@@ -66,7 +69,9 @@ def fuse(
     fused, described, warnings = {}, {}, []
     names = list(dict.fromkeys(rules or fusion.RULES))
     # One fit keeps only one core busy.
-    for name, done in zip(names, threads.ahead(attempt, names, threads.core_count()), strict=True):
+    for name, done in zip(
+        names, threads.map_ahead(attempt, names, threads.core_count()), strict=True
+    ):
         if isinstance(done, str):
             warnings.append(done)
         else:
@@ -110,7 +115,9 @@ def _summarise(
         name: fusion.decide(own) for name, own in zip(data.members, data.scores, strict=True)
     }
     decisions = {name: fusion.decide(own, data.scores) for name, own in fused.items()}
-    outcome = summary.Outcome(data.classes, data.labels, data.groups, members, decisions)
+    outcome = summary.Outcome(
+        SingleLabel(tuple(data.classes)), data.labels, data.groups, members, decisions
+    )
     result = {"samples": len(data.labels), "classes": data.classes, **summary.compare(outcome)}
     best_member, best_rule = (
         max(result[side], key=lambda name: result[side][name]["accuracy"])

@@ -8,12 +8,12 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, PngImagePlugin
 
-from jaxcovid import progress, storage
-from jaxcovid.data import files, images, tables
 from jaxcovid.data.collections.folders import MASK_FOLDERS
+from jaxcovid.data.io import files, images, tables
 from jaxcovid.errors import InputError
-from jaxcovid.outputs import OutputFolder
-from jaxcovid.pipeline.model import Model, Predictions
+from jaxcovid.inference.model import Model, Predictions
+from jaxcovid.runtime import progress, storage
+from jaxcovid.runtime.outputs import OutputFolder
 
 # The key, in a picture's own notes, of a digest of its image's path.
 ORIGIN = "jaxcovid-origin"

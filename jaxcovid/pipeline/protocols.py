@@ -5,15 +5,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxcovid import settings, storage
+from jaxcovid import settings, training
 from jaxcovid.data import splits
 from jaxcovid.data.dataset import Dataset
+from jaxcovid.data.loading import SplitData
 from jaxcovid.data.manifest import SPLITS, TEST, TRAIN, VALIDATION, LeftOut
 from jaxcovid.errors import InputError
 from jaxcovid.evaluation import summary
-from jaxcovid.pipeline.fusing import Fuser
-from jaxcovid.pipeline.members import Trained, Workshop
-from jaxcovid.progress import log
+from jaxcovid.fusion.folds import assign_folds
+from jaxcovid.inference.model import Model, finish
+from jaxcovid.models import Ensemble
+from jaxcovid.runtime import storage
+from jaxcovid.runtime.progress import log
+from jaxcovid.training.features import Features
 from jaxcovid.training.loop import Folders
 
 UNSEEN, UNUSED = "unseen", "unused"
@@ -34,25 +38,18 @@ COUNTED = {
 
 
 class Fitted(NamedTuple):
-    members: dict[str, Trained]
-    fuser: Fuser
-    scores: dict[str, dict[str, np.ndarray]]  # calibrated, by split and member
+    model: Model
+    trained: training.Trained
     outcome: summary.Outcome
 
 
-def fit_split(shop: Workshop, assigned: np.ndarray, folders: Folders) -> Fitted:
+def fit_split(ensemble: Ensemble, data: SplitData, features: Features, folders: Folders) -> Fitted:
     """Train on one split's training rows, fuse on its validation rows, and score its test rows."""
-    dataset, members = shop.dataset, shop.train(assigned, folders)
-    validation = {name: member.scores[VALIDATION] for name, member in members.items()}
-    rows, groups = assigned == VALIDATION, dataset.groups(shop.recipe.data.keep_copies_together)
-    fuser = Fuser.fit(shop.recipe, validation, dataset.labels[rows], groups[rows])
-    scores = {
-        split: fuser.calibrated({name: member.scores[split] for name, member in members.items()})
-        for split in (VALIDATION, TEST)
-    }
-    rows = assigned == TEST
-    outcome = fuser.outcome(scores[TEST], dataset.classes, dataset.labels[rows], groups[rows])
-    return Fitted(members, fuser, scores, outcome)
+    trained = training.fit(ensemble, data, features=features, folders=folders)
+    model = finish(ensemble, data, trained.variables, trained.scores[VALIDATION])
+    groups = data.dataset.groups(ensemble.recipe.data.keep_copies_together)[data.rows(TEST)]
+    scores = model.fuser.calibrated(trained.scores[TEST])
+    return Fitted(model, trained, summary.Outcome.of(model, scores, data.labels(TEST), groups))
 
 
 def require_possible(dataset: Dataset, recipe: settings.Recipe) -> None:
@@ -66,14 +63,16 @@ def require_possible(dataset: Dataset, recipe: settings.Recipe) -> None:
                 raise InputError(f"There are too few images for {name}. Lower evaluation.folds.")
 
 
-def run_protocol(shop: Workshop, folders: Folders) -> tuple[dict[str, Any], list[LeftOut]]:
+def run_protocol(
+    ensemble: Ensemble, dataset: Dataset, features: Features, folders: Folders
+) -> tuple[dict[str, Any], list[LeftOut]]:
     """The metrics of the recipe's extra protocol, and the images that its rounds could not use.
 
     Every round reuses the cached features.
     """
-    protocol, labels = shop.recipe.evaluation.protocol, shop.dataset.labels
+    protocol, labels = ensemble.recipe.evaluation.protocol, dataset.labels
     rounds, outcomes, left_out = {}, [], []
-    for name, assigned in _rounds(shop.dataset, shop.recipe):
+    for name, assigned in _rounds(dataset, ensemble.recipe):
         known = np.unique(labels[assigned == TRAIN])
         # A class that only the held-out part has cannot be learned, and says nothing of transfer.
         assigned[(assigned == TEST) & ~np.isin(labels, known)] = UNSEEN
@@ -84,20 +83,22 @@ def run_protocol(shop: Workshop, folders: Folders) -> tuple[dict[str, Any], list
         rounds[name] = {"accuracy": None, **counts}
         left_out += [
             LeftOut(example.path, f"holding out {name}: {REASONS[split]}")
-            for example, split in zip(shop.dataset.examples, assigned, strict=True)
+            for example, split in zip(dataset.examples, assigned, strict=True)
             if split in REASONS
         ]
         if not counts["images"]:
             continue
         log.info("Holding out %s.", name)
         place = f"_{protocol}-{storage.digest(name)[:8]}"
-        outcome = fit_split(shop, assigned, Folders(*(f / place for f in folders))).outcome
+        outcome = fit_split(
+            ensemble, SplitData(dataset, assigned), features, folders.below(place)
+        ).outcome
         outcomes.append(outcome)
         whole = summary.by_source(outcome, np.full(len(outcome.labels), name, object))[name]
         rounds[name] |= whole | summary.compare(outcome)
     if protocol == "holdout":
         return {}, []
-    pooled = summary.summarise(_pool(outcomes), shop.recipe.seed) if protocol == "folds" else {}
+    pooled = summary.summarise(_pool(outcomes), ensemble.recipe.seed) if protocol == "folds" else {}
     return {"protocol": {"name": protocol, "rounds": rounds, "pooled": pooled}}, left_out
 
 
@@ -105,7 +106,7 @@ def _rounds(dataset: Dataset, recipe: settings.Recipe) -> Iterator[tuple[str, np
     spec, groups = recipe.evaluation, dataset.groups(recipe.data.keep_copies_together)
     held_out = {}
     if spec.protocol == "folds":
-        fold = splits.assign_folds(dataset.labels, groups, spec.folds, recipe.seed)
+        fold = assign_folds(dataset.labels, groups, spec.folds, recipe.seed)
         held_out = {f"fold {number + 1}": fold == number for number in range(spec.folds)}
     elif spec.protocol == "sources":
         sources = dataset.column("source")
@@ -129,7 +130,7 @@ def _pool(outcomes: list[summary.Outcome]) -> summary.Outcome:
         {key: joined(side, key) for key in getattr(first, side)} for side in ("members", "rules")
     )
     return summary.Outcome(
-        first.classes,
+        first.task,
         joined("labels"),
         joined("groups"),
         members,

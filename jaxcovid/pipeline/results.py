@@ -1,20 +1,19 @@
 """What `train` and `evaluate` return, and the files that they write for it."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from jaxcovid import storage, threads
-from jaxcovid.data import manifest, tables
+from jaxcovid.data import manifest
 from jaxcovid.data.dataset import Dataset
-from jaxcovid.evaluation import summary
-from jaxcovid.pipeline.model import Model
-from jaxcovid.pipeline.recipes import to_toml
-from jaxcovid.pipeline.variable_files import NOTICE
+from jaxcovid.evaluation import score_files, summary
+from jaxcovid.inference.model import Model
+from jaxcovid.models.variable_files import NOTICE
 from jaxcovid.report.pictures import Case
+from jaxcovid.runtime import storage, threads
+from jaxcovid.settings.recipes import to_toml
 
 WORST_ERRORS = 8
 EXPLAINED = 8
@@ -57,8 +56,8 @@ class Scored:
     def write(self, folder: Path, metrics: Metrics) -> None:
         outcome = self.outcome
         assert outcome.probabilities is not None
-        called = {"prediction": np.array(outcome.classes, object)[outcome.predicted]}
-        _write_scores(
+        called = {"prediction": np.array(outcome.task.names(outcome.predicted), object)}
+        score_files.write_scores(
             folder / "predictions.csv", self.dataset, self.rows, called, outcome.probabilities
         )
         manifest.write_left_out(
@@ -66,7 +65,7 @@ class Scored:
         )
         storage.write_json(folder / "metrics.json", metrics)
         # Grad-CAM compiles while the charts are drawn.
-        with threads.meanwhile(lambda _: self._cases()) as cases:
+        with threads.in_background(lambda _: self._cases()) as cases:
             from jaxcovid.report import figures, page
 
             charts = list(figures.charts(metrics, outcome))
@@ -93,29 +92,6 @@ class Scored:
             )
             for row, (_, pixels, own) in zip(shown, maps, strict=True)
         ]
-
-
-def write_member_scores(
-    folder: Path, dataset: Dataset, rows: np.ndarray, scores: Mapping[str, np.ndarray]
-) -> None:
-    """With the columns by which `fuse` keeps a patient's images, and copies, together."""
-    copies = dataset.copies[rows]
-    ties = {
-        "patient": dataset.column("patient")[rows],
-        "copy_group": np.where(np.bincount(copies)[copies] > 1, copies.astype(str), ""),
-    }
-    ties = {name: column for name, column in ties.items() if any(column)}
-    for name, own in scores.items():
-        _write_scores(folder / f"{name}.csv", dataset, rows, ties, own)
-
-
-def _write_scores(
-    path: Path, dataset: Dataset, rows: np.ndarray, more: dict[str, np.ndarray], scores: np.ndarray
-) -> None:
-    columns = {name: dataset.column(name)[rows] for name in ("path", "label")} | more
-    header = [*columns, *(f"p_{name}" for name in dataset.classes)]
-    lines = zip(*columns.values(), *scores.astype(np.float32).T, strict=True)
-    tables.write_csv(path, [header, *lines])
 
 
 def _typical(outcome: summary.Outcome) -> list[int]:

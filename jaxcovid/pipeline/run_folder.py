@@ -7,17 +7,17 @@ The old one is touched only once the new one is whole.
 import contextlib
 import dataclasses
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import filelock
 
-from jaxcovid import outputs, settings, storage
+from jaxcovid import settings
 from jaxcovid.errors import InputError
-from jaxcovid.pipeline import member_work
-from jaxcovid.training import hosts
+from jaxcovid.runtime import hosts, outputs, storage
+from jaxcovid.training import member_work
 from jaxcovid.training.loop import Folders
 
 FORMAT = 2
@@ -114,8 +114,12 @@ class RunFolder:
                 f"{self.path} holds a run of {what}. Use another folder, or add --overwrite."
             )
 
-    def begin(self, identity: Identity) -> bool:
-        """Make ready to train or to resume. True if that is to happen beside an older run."""
+    def begin(self, identity: Identity, describe: Callable[[Path], None]) -> bool:
+        """Make ready to train or to resume. True if that is to happen beside an older run.
+
+        Args:
+            describe: Writes the recipe and the manifest into a folder.
+        """
         self.check(identity)
         state = self._state()
         self._claim_checkpoints(state)
@@ -128,6 +132,9 @@ class RunFolder:
         elif identity != state.next:
             member_work.discard(self.work(beside), _members(identity) | _members(state.next))
             self._write(dataclasses.replace(state, next=identity))
+        if not self.is_finished:  # else they still describe the model that is there
+            with self.results.publishing(adding=True) as draft:
+                describe(draft)
         return beside
 
     def succeed(self) -> None:

@@ -12,10 +12,10 @@ from matplotlib.figure import Figure
 from matplotlib.rcsetup import cycler
 from matplotlib.ticker import MaxNLocator
 
-from jaxcovid.evaluation import metrics as measure
 from jaxcovid.evaluation.summary import Outcome
 from jaxcovid.report.checks import lead
 from jaxcovid.report.sheets import SHARES
+from jaxcovid.tasks import metrics as measure
 
 Json = Mapping[str, Any]
 # Okabe and Ito's colours, which stay distinct under colour blindness.
@@ -173,7 +173,7 @@ def _training(axes: Axes, histories: Json, key: str) -> None:
                 linestyle="",
                 color=lines[name].get_color(),
             )
-    axes.set(xlabel="Epoch", ylabel="Cross-entropy")
+    axes.set(xlabel="Epoch", ylabel="Loss" if key == "loss" else "Cross-entropy")
     axes.set_ylim(bottom=0)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     _legend(axes, lines)

@@ -10,8 +10,9 @@ import jinja2
 import numpy as np
 from PIL import Image
 
-from jaxcovid import __version__, storage
+from jaxcovid import __version__
 from jaxcovid.report import checks, figures, pictures, sheets
+from jaxcovid.runtime import storage
 
 
 def write_report(

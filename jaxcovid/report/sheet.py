@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from jaxcovid import storage
-from jaxcovid.data import tables
+from jaxcovid.data.io import tables
+from jaxcovid.runtime import storage
 
 LATEX = str.maketrans(
     {

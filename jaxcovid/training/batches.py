@@ -1,27 +1,70 @@
-"""Which rows meet in each step, in a way that does not depend on the devices or the hosts.
+"""Which rows meet in each step, in a way that does not depend on the devices or the hosts."""
 
-The training rows are dealt once into one lane for each place in the batch, and every epoch shuffles
-each lane. A device then needs only the rows of its own lanes.
-"""
-
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
+import flax.struct
+import jax
 import numpy as np
+from flax.core import FrozenDict
+
+from jaxcovid import ops
+from jaxcovid.tasks import Task
 
 GAP = -1
 
 
+@flax.struct.dataclass
+class Batch:
+    """What is known of a batch's images, one row each. Padding rows have no share and no weight.
+
+    Attributes:
+        targets: What the outputs should be, with any label smoothing.
+        shares: 1 over the number of images.
+        weights: The shares, times each class's weight under `train.balance`.
+        columns: For each column asked for, indices into its `levels`.
+        levels: Each column's distinct values among the training images, as text.
+    """
+
+    labels: Any
+    targets: Any
+    shares: Any
+    weights: Any
+    columns: dict[str, Any]
+    task: Task = flax.struct.field(pytree_node=False)
+    levels: Mapping[str, tuple[str, ...]] = flax.struct.field(False, default=FrozenDict())
+
+    def mean(self, values: jax.Array) -> jax.Array:
+        """Of one value for each image, weighted as a loss should be."""
+        return (self.weights * values).sum()
+
+    def context(self, key: jax.Array, first_row: Any = 0) -> ops.BatchContext:
+        """What a network's layers need in order to train on it."""
+        rows = first_row + np.arange(len(self.shares))
+        return ops.BatchContext(
+            (self.shares > 0) * 1.0, jax.vmap(jax.random.fold_in, (None, 0))(key, rows)
+        )
+
+
 @dataclass(frozen=True)
-class Lanes:
-    """`rows[lane, step]`, with `GAP` where a lane is a row short. `views` counts each row's versions."""
+class BatchPlan:
+    """The training rows, dealt once to the places of a batch. Every epoch shuffles each place's.
+
+    A device then needs only the rows of its own places.
+
+    Attributes:
+        rows: `[place, step]`, with `GAP` where a place is a row short.
+        views: How many versions each row has.
+    """
 
     rows: np.ndarray
     views: int
     seed: int
 
     @classmethod
-    def deal(cls, rows: np.ndarray, batch_size: int, views: int, seed: int) -> "Lanes":
-        """Cut rows, which must already be in a random order, into consecutive lanes."""
+    def deal(cls, rows: np.ndarray, batch_size: int, views: int, seed: int) -> "BatchPlan":
+        """The rows must already be in a random order."""
         parts = np.array_split(rows, min(batch_size, len(rows)))
         length = len(parts[0])
         padded = [np.pad(part, (0, length - len(part)), constant_values=GAP) for part in parts]
@@ -44,28 +87,14 @@ class Lanes:
         return [np.setdiff1d(rows, GAP) for rows in _by_device(self.rows, devices, GAP)]
 
 
-def oversample(rows: np.ndarray, labels: np.ndarray, seed: int) -> np.ndarray:
-    """Repeat rows of the smaller classes until all are as large as the largest.
-
-    Copies land at random places, so that they spread over the lanes.
-    """
-    rng, counts = np.random.default_rng(seed), np.bincount(labels[rows])
-    extra = np.concatenate(
-        [
-            np.resize(rng.permutation(rows[labels[rows] == label]), counts.max() - count)
-            for label, count in enumerate(counts)
-            if count
-        ]
-    )
-    return np.insert(rows, rng.integers(len(rows) + 1, size=len(extra)), extra)
+def select_batches(whole: Batch, rows: np.ndarray) -> Batch:
+    """The batches of `rows[device, step, place]`, from one of all the images with shares of 1."""
+    real = rows != GAP
+    shares = (real / real.sum((0, 2), keepdims=True)).astype(np.float32)
+    batch = jax.tree.map(lambda column: column[rows], whole)
+    return batch.replace(shares=shares, weights=batch.weights * shares)
 
 
-def class_weights(labels: np.ndarray, classes: int) -> np.ndarray:
-    """Weights that give every class an equal share of the loss, and average 1 over the rows."""
-    counts = np.bincount(labels, minlength=classes)
-    return (len(labels) / np.count_nonzero(counts) / np.maximum(counts, 1)).astype(np.float32)
-
-
-def _by_device(lanes: np.ndarray, devices: int, fill: int) -> np.ndarray:
-    padded = np.pad(lanes, ((0, -len(lanes) % devices), (0, 0)), constant_values=fill)
-    return padded.reshape(devices, -1, lanes.shape[1]).swapaxes(1, 2)
+def _by_device(places: np.ndarray, devices: int, fill: int) -> np.ndarray:
+    padded = np.pad(places, ((0, -len(places) % devices), (0, 0)), constant_values=fill)
+    return padded.reshape(devices, -1, places.shape[1]).swapaxes(1, 2)

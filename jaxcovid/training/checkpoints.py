@@ -1,7 +1,7 @@
-"""One member's training state on disk, written by Orbax in the background."""
+"""One member's training state on disk, which Orbax writes in the background and keeps."""
 
 import contextlib
-import re
+import functools
 import time
 import zlib
 from collections.abc import Iterator
@@ -11,73 +11,64 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxcovid import storage
 from jaxcovid.errors import InputError
-from jaxcovid.progress import log
-from jaxcovid.training import hosts
+from jaxcovid.runtime import hosts, storage
+from jaxcovid.runtime.progress import log
 
-ORBAX_MARK, ORBAX_DRAFT = "_CHECKPOINT_METADATA", re.compile(r"\d+\.orbax-checkpoint-tmp.*")
-CHECKSUM = "checksum"
+# The member's folder may hold files of the user's. This one within it is Orbax's alone.
+ORBAX = "orbax"
 
 
 class Checkpoints:
-    """Keeps the latest checkpoint in a folder. Arrays are saved whole, so any devices can resume.
-
-    Orbax writes under a temporary name and renames, so a folder named by a number is complete.
-    """
+    """The latest state of a member. Arrays are saved whole, so any devices can resume."""
 
     def __init__(self, folder: Path, seconds_apart: float) -> None:
-        self.folder, self.seconds_apart = folder.absolute(), seconds_apart
-        self._writing: Any = None
+        self.folder, self.seconds_apart = folder.absolute() / ORBAX, seconds_apart
         self._last_saved = time.monotonic()
 
     def is_due(self) -> bool:
         """By the leader's clock, so that all hosts agree."""
         return hosts.gather_json(time.monotonic() - self._last_saved)[0] >= self.seconds_apart
 
-    def save(self, step: int, arrays: Any, notes: dict[str, Any]) -> None:
+    def save(self, step: int, tree: Any, notes: dict[str, Any]) -> None:
         """Every host calls this, and Orbax lets the leader write."""
-        from orbax.checkpoint import v1 as ocp
-
-        self.wait()
-        # Copies, since the next step is given these buffers to overwrite.
-        leaves = [np.array(leaf) for leaf in jax.tree.leaves(arrays)]
-        notes = notes | {CHECKSUM: _checksum(leaves)}
+        tree = jax.tree.map(np.array, tree)  # the next step is given these buffers to overwrite
+        notes = {"notes": notes, "checksums": _checksums(tree)}
         with self._explaining_failure():
-            self._writing = ocp.save_async(self.folder / str(step), leaves, custom_metadata=notes)
+            self._orbax.save_async(step, tree, custom_metadata=notes)
         self._last_saved = time.monotonic()
 
     def restore(self, like: Any) -> tuple[Any, dict[str, Any]] | None:
-        """The latest checkpoint and its notes. None if there is none, or it is damaged."""
-        if (step := hosts.on_leader(self._latest)) is None:
+        """The latest tree and its notes. None if there is none, or it is damaged."""
+        if not hosts.on_leader(lambda: any(p.name.isdigit() for p in self.folder.glob("*"))):
             return None
-        from orbax.checkpoint import v1 as ocp
-
         try:
-            leaves = ocp.load(self.folder / str(step))
-            notes: Any = ocp.metadata(self.folder / str(step)).custom_metadata
-            arrays = jax.tree.unflatten(jax.tree.structure(like), leaves)
-            checksum = _checksum(leaves)
-            whole = notes.pop(CHECKSUM, checksum) == checksum
+            tree = self._orbax.load(abstract_state=jax.tree.map(np.asarray, like))
+            saved = self._orbax.metadata().custom_metadata
+            whole = saved["checksums"] == _checksums(tree)
         except Exception:  # Orbax and TensorStore answer damage with errors of every kind
             whole = False
         if all(hosts.gather_json(whole)):
-            return arrays, notes
+            return tree, saved["notes"]
         log.warning("The checkpoint in %s is damaged, so its member starts again.", self.folder)
-        hosts.on_leader(lambda: remove_checkpoints(self.folder))
+        self.close()
+        hosts.on_leader(lambda: storage.remove(self.folder))
         return None
 
-    def wait(self) -> None:
-        """Finish the write in progress, then delete what it replaces and what a kill left."""
-        writing, self._writing = self._writing, None
-        if writing is not None:
+    def close(self) -> None:
+        """Finish the write in progress."""
+        if orbax := vars(self).pop("_orbax", None):
             with self._explaining_failure():
-                writing.result()
-        if hosts.is_leader():
-            remove_checkpoints(self.folder, but=str(self._latest()))
+                orbax.close()
 
-    def _latest(self) -> int | None:
-        return max((int(p.name) for p in self.folder.glob("*") if _is_step(p)), default=None)
+    @functools.cached_property
+    def _orbax(self) -> Any:
+        from orbax.checkpoint import v1 as ocp  # most members finish before they need it
+
+        latest: Any = ocp.training.preservation_policies.LatestN(1)
+        return ocp.training.Checkpointer(
+            self.folder, preservation_policy=latest, cleanup_tmp_directories=True
+        )
 
     @contextlib.contextmanager
     def _explaining_failure(self) -> Iterator[None]:
@@ -92,16 +83,5 @@ class Checkpoints:
             ) from error
 
 
-def remove_checkpoints(folder: Path, but: str = "") -> None:
-    for path in list(folder.glob("*")):
-        if path.name != but and (_is_step(path) or ORBAX_DRAFT.fullmatch(path.name)):
-            storage.remove(path)
-
-
-def _is_step(path: Path) -> bool:
-    marks = (ORBAX_MARK, "orbax.checkpoint", "pytree", "state")
-    return path.name.isdecimal() and any((path / mark).exists() for mark in marks)
-
-
-def _checksum(leaves: list[Any]) -> list[int]:
-    return [zlib.crc32(np.ascontiguousarray(leaf).data) for leaf in leaves]
+def _checksums(tree: Any) -> list[int]:
+    return [zlib.crc32(np.asarray(leaf).tobytes()) for leaf in jax.tree.leaves(tree)]

@@ -1,108 +1,113 @@
-"""The gradient of one device's share of the loss."""
+"""Faster ways to a step's gradients, each used only where it is known to give the plain ones."""
 
-import math
+import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import optax
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from jaxcovid import ops
-from jaxcovid.backbones import Variables
+from jaxcovid.backbones import Backbone, Variables
 from jaxcovid.backbones.layers import PREPARED
-from jaxcovid.heads.layers import DENSE_KERNEL, FACTORS, PROBES
-from jaxcovid.models.networks import BACKBONE, Arrays, Network
-from jaxcovid.training.optimiser import Factors, Params
+from jaxcovid.heads import Dense, StandardHead
+from jaxcovid.heads.layers import DENSE_KERNEL
+from jaxcovid.runtime.devices import AXIS
+from jaxcovid.training.step import NETWORK, OBJECTIVE, Extras, Rows, State, Step, plain_gradients
 
-# From this size on, a dense kernel's gradient is kept, and exchanged, as its two factors.
+# From this size on, a dense kernel's gradient is exchanged as its two factors.
 FACTORED_SIZE = 1 << 20
 
-
-class Rows(NamedTuple):
-    """Everything in a step that has one entry for each image."""
-
-    inputs: Arrays
-    labels: jax.Array
-    weights: jax.Array
-    mask: jax.Array
-    keys: jax.Array
+Path = tuple[str, ...]
 
 
-class Gradients(NamedTuple):
-    plain: Params
-    factored: dict[str, Factors]
-    losses: jax.Array
-    logits: jax.Array
-    batch_stats: Any
+def fastest_gradients(
+    policy: ops.Policy, step: Step, state: State, rows: Rows
+) -> tuple[Variables, Extras]:
+    """Only the built-in parts are known well enough: any other head gets `plain_gradients`."""
+    params = flatten_dict(state.params[NETWORK])
+    heads = {path: getattr(own, "head", None) for path, own in step.network.walk()}
+    known = {path: head.spec for path, head in heads.items() if type(head) is StandardHead}
+    layers = [(*p, "head", f"dense{n + 1}") for p in known for n in range(len(known[p].dense))]
+    if large := [path for path in layers if params[*path, DENSE_KERNEL].size >= FACTORED_SIZE]:
+        return factored(large, policy.for_heads, step, state, rows)
+    tuned = [backbone for backbone in step.network.backbones() if backbone]
+    independent = (
+        step.objective.rowwise
+        and len(known) == len(heads)
+        and not any(spec.standardise or spec.convlstm for spec in known.values())
+        and all(isinstance(own, Backbone) and not own.batch_statistics for own in tuned)
+    )
+    size = ops.micro_batch(len(rows.keys), sum(value.size for value in params.values()), policy)
+    if tuned and independent and size:
+        return in_micro_batches(size, step, state, rows)
+    return plain_gradients(step, state, rows)
 
 
-def is_factored(name: str, shape: tuple[int, ...]) -> bool:
-    return name.endswith(DENSE_KERNEL) and math.prod(shape) >= FACTORED_SIZE
+def factored(
+    layers: list[Path], policy: ops.Policy, step: Step, state: State, rows: Rows
+) -> tuple[Variables, Extras]:
+    """For dense layers that are called once, and whose kernels nothing else reads.
 
-
-def local_gradients(
-    network: Network,
-    params: Params,
-    batch_stats: Any,
-    rows: Rows,
-    batch: ops.Batch,
-    losses_of: Callable[[jax.Array, Rows], jax.Array],
-) -> Gradients:
-    """Differentiate `losses_of(logits, rows).sum()`.
-
-    Where no layer mixes the images, a CPU takes a few at a time, so that their activations are
-    still in cache for the backward pass. The result is the same.
+    Such a kernel's gradient is `inputs^T @ output gradients`. Devices exchange those thin factors.
     """
-    factored = [name for name, value in params.items() if is_factored(name, value.shape)]
-    plain = {name: value for name, value in params.items() if name not in factored}
 
-    def forward(plain: Params, more: Variables, rows: Rows, mutable: str) -> Any:
-        return network.apply(
-            {"params": unflatten_dict(params | plain, "/"), "batch_stats": batch_stats, **more},
-            rows.inputs,
-            batch._replace(mask=rows.mask, keys=rows.keys),
-            mutable=["batch_stats", mutable],
-            rngs={"dropout": rows.keys[0]},
-        )
+    def loss(params: Variables, probes: dict[Path, jax.Array]) -> tuple[jax.Array, Any]:
+        inputs = {}
 
-    def backward(prepared: Variables, rows: Rows) -> tuple[Any, Any, Any]:
-        def loss(weights: tuple[Params, Variables], probes: Params) -> tuple[jax.Array, Any]:
-            more = {**weights[1], PROBES: unflatten_dict(probes, "/")}
-            output, changed = forward(weights[0], more, rows, FACTORS)
-            losses = losses_of(output.logits, rows)
-            return losses.sum(), (losses, output.logits, changed)
+        def probe(call: Callable[..., Any], arguments: Any, options: Any, where: Any) -> Any:
+            if type(where.module) is not Dense or where.module.path not in probes:
+                return call(*arguments, **options)
+            inputs[where.module.path] = arguments[0]
+            return call(*arguments, **options) + probes[where.module.path]
 
-        probes = {name: jnp.zeros((len(rows.mask), params[name].shape[1])) for name in factored}
-        gradient = jax.grad(loss, (0, 1), has_aux=True)
-        (summed, probed), (losses, logits, changed) = gradient((plain, prepared), probes)
-        inputs = flatten_dict(changed.get(FACTORS, {}), sep="/")
-        factors = {name: Factors(inputs[name], probed[name]) for name in factored}
-        return summed, (factors, losses, logits), changed["batch_stats"]
+        with nn.intercept_methods(probe):
+            value, extras = step.loss(params, state, rows)
+        return value, (extras, inputs)
 
-    def prepare(plain: Params) -> Variables:
-        _, changed = forward(plain, {}, jax.tree.map(lambda x: x[:1], rows), PREPARED)
-        pairs = zip(*map(jax.tree.leaves, (batch_stats, changed["batch_stats"])), strict=True)
-        mixes.extend(old is not new for old, new in pairs)
-        return {PREPARED: changed.get(PREPARED, {})}
+    kernels, count = flatten_dict(state.params[NETWORK]), len(rows.keys)
+    zeros = {path: jnp.zeros((count, kernels[*path, DENSE_KERNEL].shape[1])) for path in layers}
+    (whole, outputs), (extras, inputs) = jax.grad(loss, (0, 1), has_aux=True)(state.params, zeros)
+    # The large kernels' own gradients are dropped here, so XLA never computes them.
+    small = flatten_dict(whole[NETWORK])
+    for path in layers:
+        del small[*path, DENSE_KERNEL]
+    flat, objective = jax.lax.psum((small, whole[OBJECTIVE]), AXIS)
+    inputs, outputs = jax.lax.all_gather((inputs, outputs), AXIS, tiled=True)
+    # Waiting for every other gradient lets the large kernels be updated in place, not in a copy.
+    wait = 0 * sum(own.ravel()[0] for own in jax.tree.leaves((flat, outputs)))
+    for path in layers:
+        gradient = ops.matmul(inputs[path].T, outputs[path] + wait, policy)
+        flat[*path, DENSE_KERNEL] = gradient.astype(jnp.float32)
+    return {NETWORK: unflatten_dict(flat), OBJECTIVE: objective}, extras
 
-    mixes: list[bool] = []
-    tunes = any(BACKBONE in name.split("/") for name in params)
-    size = tunes and ops.micro_batch(len(rows.mask), sum(value.size for value in plain.values()))
-    prepared, unprepare = jax.vjp(prepare, plain) if size else ({}, None)
-    if not size or unprepare is None or any(mixes) or not jax.tree.leaves(prepared):
-        (gradients, _), (factors, losses, logits), new_stats = backward({}, rows)
-        return Gradients(gradients, factors, losses, logits, new_stats)
 
-    def accumulate(totals: Any, rows: Rows) -> tuple[Any, Any]:
-        summed, by_row, _ = backward(prepared, rows)
-        return jax.tree.map(jnp.add, totals, summed), by_row
+def in_micro_batches(size: int, step: Step, state: State, rows: Rows) -> tuple[Variables, Extras]:
+    """For steps in which nothing mixes the images.
 
-    parts = jax.tree.map(lambda x: x.reshape(-1, size, *x.shape[1:]), rows)
+    A few at a time, their activations are still in a CPU's cache for the backward pass. The work on
+    the weights alone, such as folding batch norm into them, is done once.
+    """
+
+    def loss(weights: tuple[Variables, Variables], rows: Rows) -> tuple[jax.Array, Extras]:
+        collections = state.collections | {NETWORK: state.collections[NETWORK] | weights[1]}
+        return step.loss(weights[0], state._replace(collections=collections), rows)
+
+    def add(totals: Any, rows: Rows) -> tuple[Any, Any]:
+        gradients, extras = jax.grad(loss, has_aux=True)((state.params, prepared), rows)
+        return optax.tree.add(totals, gradients), extras.metrics
+
+    first = jax.tree.map(lambda x: x[:1], rows)
+    prepared, unprepare = jax.vjp(
+        lambda p: step.forward(p, state, first, [PREPARED])[1], state.params
+    )
     # Prepared kernels may be bfloat16, in which a long sum would lose its small terms.
-    zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, jnp.float32), (plain, prepared))
-    (direct, through_prepared), by_row = jax.lax.scan(accumulate, zeros, parts)
-    through_prepared = jax.tree.map(lambda x, y: x.astype(y.dtype), through_prepared, prepared)
-    gradients = jax.tree.map(jnp.add, direct, unprepare(through_prepared)[0])
-    factors, losses, logits = jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), by_row)
-    return Gradients(gradients, factors, losses, logits, batch_stats)
+    zeros = optax.tree.zeros_like((state.params, prepared), jnp.float32)
+    parts = jax.tree.map(lambda x: x.reshape(-1, size, *x.shape[1:]), rows)
+    (direct, indirect), metrics = jax.lax.scan(add, zeros, parts)
+    gradients = optax.tree.add(direct, *unprepare(optax.tree.cast_like(indirect, prepared)))
+    metrics = jax.tree.map(functools.partial(jnp.sum, axis=0), metrics)
+    return jax.lax.psum(gradients, AXIS), Extras(metrics, state.collections)

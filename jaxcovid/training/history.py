@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from jaxcovid import storage
+from jaxcovid.runtime import storage
 
 Epoch = dict[str, float]
 LINES, EVENTS = "metrics.jsonl", "events.out.tfevents.jaxcovid"
@@ -17,11 +17,11 @@ class History:
     """A member's training so far.
 
     Attributes:
-        running: Loss, right answers, images and seconds of the epoch in progress.
+        running: The images, seconds and summed metrics of the epoch in progress.
     """
 
     epochs: list[Epoch] = field(default_factory=list)
-    running: list[float] = field(default_factory=lambda: [0.0] * 4)
+    running: Epoch = field(default_factory=dict)
 
     @property
     def best(self) -> int:
@@ -32,24 +32,15 @@ class History:
     def epochs_since_best(self) -> int:
         return len(self.epochs) - 1 - self.best if self.epochs else 0
 
-    def add(self, *amounts: float) -> None:
-        self.running = [
-            total + float(new) for total, new in zip(self.running, amounts, strict=True)
-        ]
+    def add(self, totals: Epoch) -> None:
+        self.running = {name: self.running.get(name, 0) + float(totals[name]) for name in totals}
 
-    def end_epoch(self, validation_loss: float, validation_accuracy: float) -> None:
-        loss, right, images, seconds = self.running
-        self.epochs.append(
-            {
-                "epoch": len(self.epochs) + 1,
-                "loss": loss / images,
-                "accuracy": right / images,
-                "validation_loss": validation_loss,
-                "validation_accuracy": validation_accuracy,
-                "images_per_second": images / seconds,
-            }
-        )
-        self.running = [0.0] * 4
+    def end_epoch(self, validation: Epoch) -> None:
+        images, seconds = self.running.pop("images"), self.running.pop("seconds")
+        means = {name: total / images for name, total in self.running.items()}
+        rate = {"images_per_second": images / seconds}
+        self.epochs.append({"epoch": len(self.epochs) + 1, **means, **validation, **rate})
+        self.running = {}
 
 
 class Logs:

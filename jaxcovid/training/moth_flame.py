@@ -7,8 +7,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxcovid import ops
-
 MAX_ROWS = 2048
 BASIS_ROWS = 96
 RIDGE = 1e-3
@@ -54,10 +52,10 @@ def fitness(problem: Problem, masks: jax.Array) -> jax.Array:
     fitted = len(problem.fit_targets)
     support = problem.features[: min(BASIS_ROWS, fitted)]
     weights = masks / jnp.maximum(masks.sum(1, keepdims=True), 1)
-    products = ops.matmul(weights[:, None] * support, problem.features.T)
+    matmul = functools.partial(jnp.matmul, precision="highest")
+    products = jnp.tensordot(weights[:, None] * support, problem.features.T, 1, precision="highest")
     kernels = jnp.square(1 + products)
     known, judged = kernels[..., :fitted], kernels[..., fitted:]
-    matmul = functools.partial(jnp.matmul, precision=ops.FLOAT32.precision)
     gram = matmul(known, known.mT)
     ridge = (
         RIDGE

@@ -10,7 +10,7 @@ from sklearn.svm import SVC
 
 from jaxcovid import settings
 from jaxcovid.models.selected import DEGREES
-from jaxcovid.progress import log
+from jaxcovid.runtime.progress import log
 from jaxcovid.training.moth_flame import select_features
 
 # The paper keeps 980 of 1,480 features at this step.

@@ -1,34 +1,49 @@
 """The one train step, and the loop that runs many of them in one call to the devices."""
 
-from dataclasses import dataclass
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
-from flax.traverse_util import flatten_dict, unflatten_dict
 
 from jaxcovid import ops, settings
 from jaxcovid.backbones import Variables
 from jaxcovid.data.augment import augment
-from jaxcovid.models.networks import Arrays, Network
-from jaxcovid.training.gradients import Rows, local_gradients
-from jaxcovid.training.optimiser import Optimiser, Params
-from jaxcovid.training.parallel import AXIS
+from jaxcovid.models.networks import Arrays, Network, Output
+from jaxcovid.runtime.devices import AXIS
+from jaxcovid.training.batches import Batch
+from jaxcovid.training.objectives import Objective
 
 RUNNING_AVERAGE_RATE = 0.1
+NETWORK, OBJECTIVE = "network", "objective"
 
 
 class State(NamedTuple):
-    params: Params  # by path, joined with "/"
-    batch_stats: Any
-    moments: dict[str, Any]
-    step: jax.Array
-    rate_scale: jax.Array  # lowered on a plateau
+    """`params` and `collections`, which are the other variables, have a network's and an objective's.
 
-    @property
-    def variables(self) -> Variables:
-        return {"params": unflatten_dict(self.params, "/"), "batch_stats": self.batch_stats}
+    Attributes:
+        totals: The number of images, and each metric summed over them, in the latest call.
+        rate_scale: Lowered on a plateau.
+    """
+
+    params: Variables
+    collections: Variables
+    optimiser: Any
+    average: Any
+    totals: dict[str, jax.Array]
+    step: jax.Array
+    rate_scale: jax.Array
+
+
+class Rows(NamedTuple):
+    """One device's images in a step."""
+
+    inputs: Arrays
+    batch: Batch
+    keys: jax.Array
 
 
 class Shard(NamedTuple):
@@ -36,81 +51,128 @@ class Shard(NamedTuple):
 
     data: Arrays
     indices: jax.Array
-    labels: jax.Array
-    weights: jax.Array  # 0 for padding
+    batches: Batch
 
 
-class Totals(NamedTuple):
-    loss: jax.Array
-    right: jax.Array
-    images: jax.Array
+class Extras(NamedTuple):
+    """What a loss gives besides itself. The devices' `metrics` add up to the batch's."""
+
+    metrics: dict[str, jax.Array]
+    collections: Variables
+
+
+def plain_gradients(step: "Step", state: State, rows: Rows) -> tuple[Variables, Extras]:
+    gradients, extras = jax.grad(step.loss, has_aux=True)(state.params, state, rows)
+    return jax.lax.psum(gradients, AXIS), extras
 
 
 @dataclass(frozen=True)
-class Trainer:
-    """The steps that train one network.
+class Step:
+    """How one network is trained.
 
     Attributes:
-        augment: Applied afresh in every step to the inputs that are images.
+        averaging: The decay of a running average of the weights, which is then what is kept.
+        gradients: `plain_gradients`, or a faster way to the same.
     """
 
     network: Network
-    optimiser: Optimiser
-    augment: settings.Augment
-    seed: int
+    objective: Objective
+    optimiser: optax.GradientTransformation
+    seed: int = 0
+    augment: settings.Augment = field(default_factory=settings.Augment)
+    averaging: float = 0.0
+    gradients: Callable[["Step", State, Rows], tuple[Variables, Extras]] = plain_gradients
 
-    def start(self, variables: Variables) -> State:
-        params = flatten_dict(variables["params"], sep="/")
-        moments = self.optimiser.init(params)
-        return State(
-            params, variables.get("batch_stats", {}), moments, jnp.int32(0), jnp.float32(1)
-        )
-
-    def steps(self, state: State, count: jax.Array, shard: Shard) -> tuple[State, Totals]:
-        """The first `count` steps of a shard. Stops after a step whose loss is not finite."""
-
-        def unfinished(carry: tuple[jax.Array, State, Totals]) -> jax.Array:
-            return (carry[0] < count) & jnp.isfinite(carry[2].loss)
-
-        def advance(carry: tuple[jax.Array, State, Totals]) -> tuple[jax.Array, State, Totals]:
-            i, state, totals = carry
-            inputs = tuple(x.at[shard.indices[i]].get(mode="promise_in_bounds") for x in shard.data)
-            state, added = self.step(state, inputs, shard.labels[i], shard.weights[i])
-            return i + 1, state, jax.tree.map(jnp.add, totals, added)
-
-        start = (jnp.int32(0), state, Totals(*jnp.zeros(3, jnp.float32)))
-        return jax.lax.while_loop(unfinished, advance, start)[1:]
-
-    def step(
-        self, state: State, inputs: Arrays, labels: jax.Array, weights: jax.Array
-    ) -> tuple[State, Totals]:
-        rows, device = len(labels), jax.lax.axis_index(AXIS)
+    def __call__(self, state: State, inputs: Arrays, batch: Batch) -> State:
         key = jax.random.fold_in(jax.random.key(self.seed), state.step)
-        keys = jax.vmap(jax.random.fold_in, (None, 0))(key, device * rows + jnp.arange(rows))
-        if self.augment.changes:
-            inputs = tuple(augment(x, keys, self.augment) if x.ndim == 3 else x for x in inputs)
-        mask = (weights > 0).astype(jnp.float32)
-        images = jax.lax.psum(mask.sum(), AXIS)
+        keys = batch.context(key, jax.lax.axis_index(AXIS) * len(batch.shares)).keys
+        rows = Rows(augmented(self.network, inputs, keys, self.augment), batch, keys)  # type: ignore[arg-type]
+        gradients, extras = self.gradients(self, state, rows)
+        metrics, images = jax.lax.psum((extras.metrics, (batch.shares > 0).sum()), AXIS)
+        updates, optimiser = optax.with_extra_args_support(self.optimiser).update(
+            gradients, state.optimiser, state.params, value=metrics["loss"]
+        )
+        params = optax.apply_updates(state.params, optax.tree.scale(state.rate_scale, updates))
+        average = (
+            state.average and optax.ema(self.averaging).update(params[NETWORK], state.average)[1]
+        )
+        totals = optax.tree.add_scale(state.totals, images, metrics | {"images": 1})
+        step = state.step + 1
+        return State(params, extras.collections, optimiser, average, totals, step, state.rate_scale)
+
+    def loss(self, params: Variables, state: State, rows: Rows) -> tuple[jax.Array, Extras]:
+        """This device's share of the batch's loss."""
+        output, changed = self.forward(params, state, rows, list(state.collections[NETWORK]))
+        batch, share = rows.batch, 1.0
+        if not self.objective.rowwise:
+            output, batch = jax.lax.all_gather((output, batch), AXIS, tiled=True)
+            share = 1 / jax.lax.axis_size(AXIS)
+        own = state.collections[OBJECTIVE]
+        (loss, metrics), own = self.objective.apply(
+            {"params": params[OBJECTIVE], **own},
+            output,
+            batch,
+            mutable=list(own),
+            rngs=jax.random.fold_in(jax.random.key(self.seed + 1), state.step),
+        )
+        accuracy = (batch.shares * batch.task.is_right(output.logits, batch.labels)).sum()
+        metrics = optax.tree.scale(share, metrics | {"loss": loss, "accuracy": accuracy})
+        return metrics["loss"], Extras(metrics, {NETWORK: changed, OBJECTIVE: own})
+
+    def forward(
+        self, params: Variables, state: State, rows: Rows, mutable: list[str]
+    ) -> tuple[Output, Variables]:
         # Early on this is a plain mean of the batches so far, so short runs have sound statistics.
         rate = jnp.maximum(1 / (state.step + 1), RUNNING_AVERAGE_RATE)
-        batch = ops.Batch(mask, keys, AXIS, rate)
+        context = ops.BatchContext((rows.batch.shares > 0) * 1.0, rows.keys, AXIS, rate)
+        variables = {"params": params[NETWORK], **state.collections[NETWORK]}
+        # Flax draws every stream that is not given, such as "dropout", from this one.
+        return self.network.apply(
+            variables, rows.inputs, context, mutable=mutable, rngs=rows.keys[0]
+        )  # type: ignore[return-value]
 
-        def losses_of(logits: jax.Array, own: Rows) -> jax.Array:
-            targets = jax.nn.one_hot(own.labels, logits.shape[-1])
-            targets = optax.smooth_labels(targets, self.optimiser.spec.label_smoothing)
-            return optax.softmax_cross_entropy(logits, targets) * own.weights / images
-
-        own = Rows(inputs, labels, weights, mask, keys)
-        local = local_gradients(
-            self.network, state.params, state.batch_stats, own, batch, losses_of
+    def start(self, variables: Variables, batch: Batch) -> State:
+        """From the network's variables, and any batch."""
+        width, classes = variables["params"]["output"]["dense_kernel"].shape
+        output = Output(*(jnp.zeros((len(batch.shares), size)) for size in (classes, width)))
+        (_, metrics), own = self.objective.init_with_output(
+            jax.random.key(self.seed), output, batch
         )
-        right = ((local.logits.argmax(-1) == labels) * mask).sum()
-        gradients, loss, right = jax.lax.psum((local.plain, local.losses.sum(), right), AXIS)
-        gradients |= jax.lax.all_gather(local.factored, AXIS, tiled=True)
-        scale = state.rate_scale * self.optimiser.schedule(state.step)
-        if local.factored:
-            # Waiting for every gradient lets the large kernels be updated in place, not in a copy.
-            scale += 0 * sum(gradient.ravel()[0] for gradient in jax.tree.leaves(gradients))
-        params, moments = self.optimiser.update(state.params, state.moments, gradients, scale)
-        new = State(params, local.batch_stats, moments, state.step + 1, state.rate_scale)
-        return new, Totals(loss * images, right, images)
+        both = {NETWORK: dict(variables), OBJECTIVE: dict(own)}
+        params = {name: collections.pop("params", {}) for name, collections in both.items()}
+        average = optax.ema(self.averaging).init(params[NETWORK]) if self.averaging else None
+        totals = {name: jnp.float32(0) for name in (*metrics, "loss", "accuracy", "images")}
+        optimiser = self.optimiser.init(params)
+        return State(params, both, optimiser, average, totals, jnp.int32(0), jnp.float32(1))
+
+    def variables(self, state: State) -> Variables:
+        """The network's, to validate and to keep."""
+        params = state.params[NETWORK]
+        if state.average:
+            count = jnp.maximum(state.average.count, 1)
+            params = optax.tree.bias_correction(state.average.ema, self.averaging, count)
+        return {"params": params, **state.collections[NETWORK]}
+
+    def repeat(self, state: State, count: jax.Array, shard: Shard) -> State:
+        """The first `count` steps of a shard. Stops after a step whose loss is not finite."""
+
+        def advance(now: State) -> State:
+            pick = functools.partial(jax.tree.map, lambda x: x[now.step - state.step])
+            inputs = tuple(
+                x.at[pick(shard.indices)].get(mode="promise_in_bounds") for x in shard.data
+            )
+            return self(now, inputs, pick(shard.batches))
+
+        return jax.lax.while_loop(
+            lambda now: (now.step - state.step < count) & jnp.isfinite(now.totals["loss"]),
+            advance,
+            state._replace(totals=optax.tree.zeros_like(state.totals)),
+        )
+
+
+def augmented(network: Network, inputs: Arrays, keys: jax.Array, spec: settings.Augment) -> Arrays:
+    """Images are changed afresh in every step. Features come from a few fixed views instead."""
+    return tuple(
+        augment(x, keys, spec) if spec.changes and reader and reader.after is None else x
+        for x, reader in zip(inputs, network.backbones(), strict=True)
+    )

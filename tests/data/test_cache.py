@@ -6,14 +6,15 @@ import pytest
 from jax._src.compilation_cache import compress_executable
 
 import jaxcovid
-from jaxcovid import InputError, user_cache
-from jaxcovid.data import cache, images
+from jaxcovid import InputError
+from jaxcovid.data import cache
+from jaxcovid.data.io import images
+from jaxcovid.data.loading import load_dataset
 from jaxcovid.data.phantoms import write_phantoms
 from jaxcovid.data.pixels import PixelCache
-from jaxcovid.models.ensemble import Trunk
-from jaxcovid.ops.compilation import program_folder
-from jaxcovid.pipeline.features import TrunkOutputs
-from jaxcovid.pipeline.loading import load_dataset
+from jaxcovid.runtime import user_cache
+from jaxcovid.runtime.compilation import program_folder
+from jaxcovid.training.features import Features
 from tests.helpers import TINY, contents, picture, save
 
 PROGRAM = f"jit_f-{'0' * 64}-cache"
@@ -122,10 +123,9 @@ def test_a_damaged_program_makes_way_for_a_new_one(own_cache):
 def test_views_are_computed_again_when_the_augmentation_changes(images, monkeypatch):
     recipe = jaxcovid.load_recipe(TINY, {"augment.mirror": True})
     dataset, rows = load_dataset(images, recipe.data), np.arange(2)
-    module, variables = jaxcovid.backbones.load("small_cnn", False, stage="block1")
 
     def spread_of_a_view():
-        outputs = TrunkOutputs("a", Trunk((), module, 1), variables, dataset, recipe)
+        outputs = Features(jaxcovid.models.build_model(recipe, dataset.task), dataset)["plain"]
         outputs.ensure(rows, 1)
         return np.ptp(outputs.take(rows, np.ones(2, int)), axis=0).max()
 

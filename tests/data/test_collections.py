@@ -14,8 +14,8 @@ import pytest
 
 from jaxcovid import InputError, settings
 from jaxcovid.data import read_collection
-from jaxcovid.outputs import OutputFolder
-from jaxcovid.pipeline.loading import load_dataset
+from jaxcovid.data.loading import load_dataset
+from jaxcovid.runtime.outputs import OutputFolder
 from tests.data.test_images import dicom
 from tests.helpers import class_folders, picture, save, table
 

@@ -8,7 +8,7 @@ from PIL import Image, ImageEnhance
 import jaxcovid
 from jaxcovid import settings
 from jaxcovid.data import crops, duplicates, read_array
-from jaxcovid.pipeline.loading import load_dataset
+from jaxcovid.data.loading import load_dataset
 from tests.helpers import chest, cropped, save
 
 CHESTS = [chest(seed, 200) for seed in range(60)]

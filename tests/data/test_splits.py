@@ -7,6 +7,7 @@ from PIL import Image
 
 import jaxcovid
 from jaxcovid.data import splits
+from jaxcovid.fusion.folds import assign_folds
 from tests.helpers import class_folders, picture, rows_of, save
 
 
@@ -40,7 +41,7 @@ def test_no_group_crosses_and_a_given_test_set_is_kept(rows):
     labels, groups, given = map(list, zip(*rows, strict=True))
     assigned, folds = (
         assign(labels, groups, given),
-        splits.assign_folds(np.array(labels), np.array(groups), 3, 0),
+        assign_folds(np.array(labels), np.array(groups), 3, 0),
     )
     for group in set(groups):
         within = np.array(groups) == group
@@ -48,6 +49,14 @@ def test_no_group_crosses_and_a_given_test_set_is_kept(rows):
     assert all(
         ours == "test" for ours, theirs in zip(assigned, given, strict=True) if theirs == "test"
     )
+
+
+def test_folds_share_out_classes_and_large_groups():
+    sizes = np.array([9] * 5 + [1] * 105)
+    groups = np.repeat(np.arange(110), sizes)
+    labels = (groups >= 100).astype(int)
+    folds = assign_folds(labels, groups, 5, 0)
+    assert [np.bincount(folds[labels == label]).tolist() for label in (0, 1)] == [[28] * 5, [2] * 5]
 
 
 def test_chains_of_patients_and_copies_are_one_group():

@@ -2,7 +2,7 @@ import numpy as np
 from PIL import Image
 
 import jaxcovid
-from jaxcovid.evaluation.gradcam import ENSEMBLE
+from jaxcovid.inference.gradcam import ENSEMBLE
 from jaxcovid.report import pictures
 from tests.helpers import TINY, save
 

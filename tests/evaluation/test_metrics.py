@@ -3,14 +3,15 @@ import pytest
 from scipy import special, stats
 from sklearn import metrics as peer
 
-from jaxcovid.evaluation import calibration, metrics, summary, uncertainty
+from jaxcovid.evaluation import summary, uncertainty
+from jaxcovid.tasks import SingleLabel, calibration, metrics
 from tests.fusion.test_rules import ensemble
 
 
 def outcome(labels, probabilities, groups=None):
     called, groups = probabilities.argmax(1), np.arange(len(labels)) if groups is None else groups
     return summary.Outcome(
-        ["a", "b", "c"], labels, groups, {"m": called}, {"r": called}, probabilities
+        SingleLabel(("a", "b", "c")), labels, groups, {"m": called}, {"r": called}, probabilities
     )
 
 

@@ -1,12 +1,14 @@
 import json
 
 import chex
+import flax.linen as nn
 import jax
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from jaxcovid import InputError, backbones, load_recipe, ops, recipes
+from jaxcovid import InputError, backbones, load_recipe, models, ops, recipes
+from jaxcovid.tasks import SingleLabel
 from tests.helpers import ROOT, relative_error
 from tests.reference import seeded
 
@@ -118,3 +120,43 @@ def test_a_grey_stem_equals_the_colour_one_in_value_and_gradient(bfloat16, toler
 
     for ours, plain in zip(*map(with_gradient, (ops.Policy(bfloat16), ops.STOCK)), strict=True):
         assert relative_error(ours, plain) < tolerance
+
+
+class Scale(nn.Module):
+    @nn.compact
+    def __call__(self, x, deterministic):
+        x = nn.Dense(2, use_bias=False)(x.reshape(len(x), -1, x.shape[-1]))
+        return nn.Dropout(0.5, deterministic=deterministic)(x)
+
+
+def test_any_modules_are_stages_with_a_flag_keys_and_a_converter(tmp_path, monkeypatch):
+    def convert(tensors):
+        return {"params": {name: {"Dense_0": {"kernel": own.T}} for name, own in tensors.items()}}
+
+    monkeypatch.setitem(backbones.REGISTRY, "mine", None)  # so that it is removed afterwards
+    plain = {"mean": (0, 0, 0), "std": (1, 1, 1)}
+    backbones.register_backbone("mine", {"a": Scale(), "b": Scale()}, convert=convert, **plain)
+    tensors = {"a": np.ones((2, 3), np.float32), "b": np.eye(2, dtype=np.float32)}
+    save_file(tensors, tmp_path / "weights")
+    whole, variables = backbones.load("mine", weights=tmp_path / "weights")
+    images = np.full((1, 32, 32), 255, np.uint8)
+    tokens = whole.clone(until="a").apply(variables, images)
+    # Tokens have an image's rank, and are not taken for one.
+    np.testing.assert_allclose(whole.clone(after="a").apply(variables, tokens), 3)
+    assert backbones.extractor("mine", weights=tmp_path / "weights")(images).shape == (1, 32, 32, 2)
+    training = whole.apply(variables, images, ops.BatchContext(np.ones(1)), rngs=jax.random.key(0))
+    assert set(np.unique(training).round()) == {0, 12}
+    save_file({"a": tensors["a"]}, tmp_path / "weights")
+    with pytest.raises(InputError, match="1 missing"):
+        backbones.load("mine", weights=tmp_path / "weights", stage="a")
+
+
+@pytest.mark.parametrize("platform", ["cpu", "gpu"])
+def test_the_target_that_is_passed_in_chooses_the_path(platform, monkeypatch):
+    recipe = load_recipe("fast", {"train.pretrained": False})
+    model = models.build_model(recipe, SingleLabel(("a", "b")), models.Target(platform))
+    trunk, pixels = model.trunks["mobilenet_v2"], np.zeros((2, 64, 64), np.uint8)
+    shapes = model.trunk_variables()["mobilenet_v2"]
+    monkeypatch.setattr(models.Target, "local", None)
+    program = jax.jit(trunk.__call__).lower(shapes, pixels).as_text()
+    assert ("feature_group_count = 32" in program) == (platform == "gpu")

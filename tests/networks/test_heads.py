@@ -7,6 +7,7 @@ from scipy.special import expit
 import jaxcovid
 from jaxcovid.heads import ConvLSTM, SqueezeExcite
 from jaxcovid.models.ensemble import build_ensemble
+from jaxcovid.tasks import SingleLabel
 from tests.helpers import relative_error
 
 
@@ -83,7 +84,11 @@ def test_squeeze_and_excitation():
 
 
 def test_the_papers_head_has_its_122_million_parameters():
-    network = build_ensemble(jaxcovid.load_recipe("covidconvlstm"), 3).members["vgg19"].network
+    network = (
+        build_ensemble(jaxcovid.load_recipe("covidconvlstm"), SingleLabel(tuple("abc")))
+        .members["vgg19"]
+        .network
+    )
     shapes = jax.eval_shape(
         network.init, jax.random.key(0), (np.zeros((1, 7, 7, 512), np.float32),)
     )

@@ -90,10 +90,7 @@ def test_stored_values_are_rounded_once():
 
 
 def test_adding_one_map_to_each_image():
-    def add(x, shared, policy):
-        return ops.add_to_each(x, shared) if policy.tuned else x + shared
-
-    assert_same(add, (random(3, 4, 4, 2), random(4, 4, 2)))
+    assert_same(ops.add_to_each, (random(3, 4, 4, 2), random(4, 4, 2)))
 
 
 def test_silu():
@@ -127,6 +124,6 @@ def test_grid_pooling_weighs_pixels_by_area():
 
 def test_batch_moments_ignore_padding():
     x = random(5, 3, 3, 2) + 100
-    mean, variance = ops.Batch(np.array([1.0, 1, 0, 1, 0])).moments(x)
+    mean, variance = ops.BatchContext(np.array([1.0, 1, 0, 1, 0])).moments(x)
     np.testing.assert_allclose(mean, x[[0, 1, 3]].mean((0, 1, 2)), rtol=1e-6)
     np.testing.assert_allclose(variance, x[[0, 1, 3]].var((0, 1, 2)), rtol=1e-4)

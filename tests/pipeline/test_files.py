@@ -11,8 +11,9 @@ import pytest
 from PIL import Image
 
 import jaxcovid
-from jaxcovid import InputError, outputs, storage
-from jaxcovid.training import checkpoints, loop
+from jaxcovid import InputError
+from jaxcovid.runtime import outputs, storage
+from jaxcovid.training import checkpoints
 from tests.helpers import TINY, class_folders, contents, erase_second_half, picture, rows_of, save
 
 OTHER = {"members": {"other": {"backbone": "small_cnn", "stage": "block2"}}}
@@ -30,14 +31,6 @@ def no_pictures(monkeypatch):
 
     monkeypatch.setattr("jaxcovid.report.figures.charts", lambda *_: [Chart("roc", "", b"", b"")])
     monkeypatch.setattr("jaxcovid.pipeline.results.Scored._cases", lambda _: [])
-
-
-@pytest.fixture
-def fits(monkeypatch):
-    """The names of the members that get trained."""
-    names, fit = [], loop.fit
-    monkeypatch.setattr(loop, "fit", lambda name, *rest: names.append(name) or fit(name, *rest))
-    return names
 
 
 def add_files(folder, places):
@@ -153,7 +146,7 @@ def test_a_damaged_checkpoint_is_not_resumed(tmp_path):
     saver = checkpoints.Checkpoints(tmp_path, 0)
     arrays = {"a": picture(0, 300)}
     saver.save(3, arrays, {"note": 1})
-    saver.wait()
+    saver.close()
     restored, notes = saver.restore(arrays)
     assert ((restored["a"] == arrays["a"]).all(), notes) == (True, {"note": 1})
     erase_second_half(max(tmp_path.rglob("*"), key=lambda path: path.stat().st_size))
@@ -177,7 +170,7 @@ def test_checkpoints_may_be_a_link_but_not_a_shared_one(images, tmp_path):
 
 def test_a_run_of_format_1_resumes_and_loses_nothing(copy, images, fits):
     identity = storage.read_json(copy / "run.json")["identity"]
-    del identity["fusion.prevalence"]
+    del identity["fusion.prevalence"], identity["train.objective"]
     storage.write_json(copy / "run.json", {"format": 1, "identity": identity})
     (copy / ".jaxcovid-run").unlink()
     for notes in copy.glob("checkpoints/*/epochs.json"):

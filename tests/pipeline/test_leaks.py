@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jaxcovid
-from jaxcovid import storage
+from jaxcovid.runtime import storage
 from tests.data.test_images import dicom
 from tests.helpers import TINY, chest, contents, cropped, picture, rows_of, save, table
 

@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 
 import jaxcovid
-from jaxcovid import InputError, backbones, storage
+from jaxcovid import InputError, backbones
 from jaxcovid.pipeline import run_folder
-from jaxcovid.pipeline.features import TrunkOutputs
-from jaxcovid.training import loop
+from jaxcovid.runtime import storage
+from jaxcovid.training.features import TrunkOutputs
 from tests.helpers import TINY, class_folders, command, picture, probabilities, rows_of, save
 
 
@@ -120,8 +120,7 @@ def test_frozen_means_frozen(images, tmp_path):
 
 
 def test_the_accelerator_path_trains_in_bfloat16(images, tmp_path, monkeypatch):
-    for module in ("hardware", "scheduling"):
-        monkeypatch.setattr(f"jaxcovid.ops.{module}.on_cpu", lambda: False)
+    monkeypatch.setattr(jaxcovid.models.Target, "local", lambda: jaxcovid.models.Target("gpu"))
     overrides = {"train.precision": "bfloat16", "members.plain.tune": "block2"}
     assert jaxcovid.train(images, tmp_path, TINY, overrides=overrides).accuracy > 0.9
 
@@ -186,13 +185,11 @@ def test_a_nan_loss_stops_the_run(images, tmp_path):
     assert not (tmp_path / "model").exists()
 
 
-def test_adding_a_member_trains_only_that_one(run, images, tmp_path, monkeypatch):
-    trained, fit = [], loop.fit
-    monkeypatch.setattr(loop, "fit", lambda name, *rest: trained.append(name) or fit(name, *rest))
+def test_adding_a_member_trains_only_that_one(run, images, tmp_path, monkeypatch, fits):
     monkeypatch.setattr(TrunkOutputs, "_compute", None)  # the features must come from the cache
     added = {"members.more": {"backbone": "small_cnn", "stage": "block2"}}
     metrics = jaxcovid.train(images, shutil.copytree(run, tmp_path / "run"), TINY, overrides=added)
-    assert (trained, list(metrics.members)) == (["more"], ["mobile", "plain", "more"])
+    assert (fits, list(metrics.members)) == (["more"], ["mobile", "plain", "more"])
 
 
 def test_a_run_folder_is_never_mixed_or_shared(run, images, tmp_path):
@@ -248,6 +245,10 @@ def test_a_source_left_out_exposes_a_shortcut(tmp_path):
         (["--set", "train.epochs=0"], "greater than or equal to 1"),
         (["--set", "members.plain.backbone=vgg"], "Choose from: vgg16"),
         (["--set", "members.plain.tune=block4"], "starts after"),
+        (["--set", "train.objective=hinge"], "no objective"),
+        (["--set", "train.objective_options.gamma=1"], "do not suit cross_entropy"),
+        (["--set", "train.objective=group_dro"], "needs the column 'source'"),
+        (["--set", "train.optimiser=adamm"], "Name one of Optax's"),
         (["--set", "fusion.rule=sugeno2"], "no fusion rule"),
         (["--map", "COVID=Normal", "--map", "Viral Pneumonia="], "single class"),
         (["--nonsense"], "--nonsense"),
@@ -270,6 +271,17 @@ def test_help_does_not_import_jax():
             [sys.executable, "-c", code], capture_output=True, text=True, check=True
         ).stdout
     )
+
+
+def test_a_model_predicts_without_training_code_or_global_settings(run):
+    code = f"""
+import sys, jax, numpy, jaxcovid
+before = dict(jax.config.values)
+jaxcovid.load({str(run)!r}).predict(numpy.eye(48))
+assert jax.config.values == before
+assert not [name for name in sys.modules if name.startswith(("jaxcovid.training", "optax"))]
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 def test_tfds_round_trip(run, images, tmp_path):

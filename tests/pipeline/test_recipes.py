@@ -4,6 +4,7 @@ import pytest
 import jaxcovid
 from jaxcovid import backbones
 from jaxcovid.models.ensemble import build_ensemble
+from jaxcovid.tasks import SingleLabel
 from tests.helpers import probabilities, rows_of
 
 
@@ -40,7 +41,7 @@ def test_each_recipe_prints_as_a_file_that_loads_and_builds(name, call, tmp_path
     (tmp_path / "mine.toml").write_text(call("recipes", name)[1])
     recipe = jaxcovid.load_recipe(tmp_path / "mine.toml")
     assert recipe == jaxcovid.load_recipe(name)
-    assert list(build_ensemble(recipe, 3).members) == list(recipe.members)
+    assert list(build_ensemble(recipe, SingleLabel(tuple("abc"))).members) == list(recipe.members)
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import pytest
 
 import jaxcovid
 from jaxcovid.backbones.xception import Xception
-from jaxcovid.pipeline.model_files import FORMAT
+from jaxcovid.inference.model_files import FORMAT
 from tests.helpers import ROOT, erase_second_half
 from tests.reference.make_saved_model import probe_images, unpack
 

@@ -8,7 +8,7 @@ import time
 import numpy as np
 import pytest
 
-from tests.helpers import TINY, command, probabilities, rows_of, start
+from tests.helpers import TINY, class_folders, command, probabilities, rows_of, start
 
 # One frozen and one tuned member with batch statistics, dropout, augmentation and a factored
 # dense layer, at a batch size that four devices do not divide.
@@ -77,9 +77,9 @@ def undisturbed(images, tmp_path_factory):
 
 def test_killed_runs_resume_to_the_same_predictions(undisturbed, images, tmp_path):
     moments = [
-        "checkpoints/mobile/[0-9]*",
-        "checkpoints/mobile/1[0-9]",
-        "checkpoints/plain/1[0-9]",
+        "checkpoints/mobile/orbax/[0-9]*",
+        "checkpoints/mobile/orbax/1[0-9]",
+        "checkpoints/plain/orbax/1[0-9]",
         "model",
     ]
     for moment in moments:
@@ -109,7 +109,7 @@ def test_two_hosts_survive_losing_one_and_give_the_losses_of_one_device(
 ):
     run = tmp_path / "run"
     leader, other = start_hosts(images, run, tmp_path)
-    wait_for(leader, run, "checkpoints/plain/[0-9]")
+    wait_for(leader, run, "checkpoints/plain/orbax/[0-9]")
     other.kill()
     other.communicate()
     # The second is JAX's own message, for a host that is lost while a checkpoint is written.
@@ -127,9 +127,19 @@ def test_two_hosts_survive_losing_one_and_give_the_losses_of_one_device(
     assert 30 <= decoded < 45, "a host decodes about half of the 60 images"
 
 
+def test_an_objective_that_compares_rows_ignores_the_devices(tmp_path):
+    data = [class_folders(tmp_path / name, 8, first=first) for name, first in (("a", 0), ("b", 8))]
+    member = "members={a={backbone='small_cnn', stage='block1'}}"
+    settings = [f"--set={s}" for s in (member, "train.objective=adversarial", "train.batch_size=7")]
+    for count in (1, 4):
+        out = tmp_path / str(count)
+        command("train", *data, "--out", out, "--recipe", TINY, *settings, **devices(count))
+    np.testing.assert_allclose(losses(tmp_path / "4"), losses(tmp_path / "1"), rtol=1e-3)
+
+
 def test_a_checkpoint_resumes_on_another_device_count(undisturbed, images, tmp_path):
     process = start(*training(images, tmp_path), **devices(1))
-    wait_for(process, tmp_path, "checkpoints/plain/[0-9]")
+    wait_for(process, tmp_path, "checkpoints/plain/orbax/[0-9]")
     process.kill()
     process.communicate()
     command(*training(images, tmp_path), **devices(4))

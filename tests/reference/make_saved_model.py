@@ -12,8 +12,8 @@ import numpy as np
 from safetensors.numpy import load_file, save_file
 
 import jaxcovid
-from jaxcovid.pipeline.model_files import FORMAT
-from jaxcovid.storage import file_digest
+from jaxcovid.inference.model_files import FORMAT
+from jaxcovid.runtime.storage import file_digest
 from tests.helpers import TINY, class_folders, picture
 
 MEMBERS = {

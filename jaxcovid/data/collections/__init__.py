@@ -4,12 +4,12 @@ import itertools
 from collections.abc import Iterator
 from pathlib import Path
 
-from jaxcovid.data import files, tables
 from jaxcovid.data.classes import is_familiar
 from jaxcovid.data.collections import covidx, kaggle, label_table
 from jaxcovid.data.collections.folders import read_tree
 from jaxcovid.data.collections.listed import Locator, split_in_name
-from jaxcovid.data.images import looks_like_image
+from jaxcovid.data.io import files, tables
+from jaxcovid.data.io.images import looks_like_image
 from jaxcovid.data.manifest import Collection, Example, LeftOut
 from jaxcovid.errors import InputError
 
@@ -21,7 +21,7 @@ def read_collection(data: str | Path) -> Collection:
     """Read a folder, a zip, a label file, `tfds:NAME` or `kaggle:OWNER/NAME`."""
     data = str(data)
     if data.startswith(files.TFDS_PREFIX):
-        from jaxcovid.data.tfds_records import read_tfds
+        from jaxcovid.data.collections.tfds import read_tfds
 
         collection = read_tfds(data)
     elif data.startswith(KAGGLE_PREFIX):
@@ -70,7 +70,7 @@ def _read_folder(root: Path) -> Collection:
         reader = covidx.read_list if covidx.is_list(path) else label_table.read_label_table
         part = reader(path, locator)
         whole.examples += part.examples
-        whole.left_out += part.left_out
+        whole.take_from(part)
     listed = {item[0] for item in (*whole.examples, *whole.left_out)}
     unlisted = sorted({f"{root}/{name}" for name in listing.files} - listed)
     whole.left_out += [LeftOut(p, "not in the label file") for p in unlisted if looks_like_image(p)]

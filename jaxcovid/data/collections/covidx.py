@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from jaxcovid.data import files, images, tables
 from jaxcovid.data.collections.listed import Locator, split_in_name
+from jaxcovid.data.io import files, images, tables
 from jaxcovid.data.manifest import Collection, Example
 from jaxcovid.errors import InputError
 

@@ -3,11 +3,11 @@
 import re
 from pathlib import Path
 
-from jaxcovid.data import files
 from jaxcovid.data.classes import is_familiar
-from jaxcovid.data.images import looks_like_image
+from jaxcovid.data.io import files
+from jaxcovid.data.io.images import looks_like_image
+from jaxcovid.data.io.tables import column_key
 from jaxcovid.data.manifest import Collection, Example, LeftOut, split_named
-from jaxcovid.data.tables import column_key
 from jaxcovid.errors import InputError
 
 IMAGE_FOLDERS = {"images", "image", "imgs"}

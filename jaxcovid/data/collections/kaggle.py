@@ -7,8 +7,8 @@ from pathlib import Path
 
 import filelock
 
-from jaxcovid import storage
 from jaxcovid.errors import InputError
+from jaxcovid.runtime import storage
 
 
 def download(handle: str) -> Path:

@@ -3,8 +3,8 @@
 import re
 from pathlib import Path
 
-from jaxcovid.data import tables
 from jaxcovid.data.collections.listed import Locator, split_in_name
+from jaxcovid.data.io import tables
 from jaxcovid.data.manifest import Collection, Example, LeftOut, split_named
 from jaxcovid.errors import InputError
 
@@ -24,14 +24,14 @@ COHEN_PNEUMONIAS = re.compile(
 )
 # Cells that say that there is no value. As patients, they would all be one person.
 BLANKS = {"", "na", "n/a", "#n/a", "nan", "null", "-", "?"}
-MAX_TITLE_ROWS = 20
+REQUIRED = (HEADINGS["path"], HEADINGS["label"])
 
 
 def is_label_table(path: Path) -> bool:
     if path.suffix.lower() not in (*tables.SUFFIXES, ".txt"):
         return False
     try:
-        return _find_header(tables.read_rows(path), path) is not None
+        return tables.find_header(tables.read_rows(path), REQUIRED, path) is not None
     except InputError:
         # A damaged table may be the one with the labels, which must not go unnoticed.
         if path.suffix.lower() == ".txt" or ".metadata." in path.name.lower():
@@ -41,13 +41,15 @@ def is_label_table(path: Path) -> bool:
 
 def read_label_table(path: Path, locator: Locator) -> Collection:
     rows = tables.read_rows(path)
-    start = _find_header(rows, path)
+    start = tables.find_header(rows, REQUIRED, path)
     if start is None:
         raise InputError(describe_unreadable(path, rows))
     header = rows[start]
     columns = {key: tables.find_column(header, names, path) for key, names in HEADINGS.items()}
     cohen = {key: tables.find_column(header, [key], path) for key in COHEN_HEADINGS}
     is_cohen, own_labels = None not in cohen.values(), columns["label"] != cohen["finding"]
+    keys = enumerate(map(tables.column_key, header.cells))
+    others = {column: key for column, key in keys if key and column not in columns.values()}
     collection = Collection()
     for row in rows[start + 1 :]:
         if row.cells == header.cells:
@@ -77,6 +79,8 @@ def read_label_table(path: Path, locator: Locator) -> Collection:
         patient = known_patient(example.patient)
         found_at = locator.find(example.path, split)
         collection.examples.append(example._replace(path=found_at, patient=patient, split=split))
+        for column, heading in others.items():
+            collection.notes.setdefault(heading, {})[found_at] = row.get(column)
     return collection
 
 
@@ -85,17 +89,12 @@ def known_patient(cell: str) -> str:
 
 
 def describe_unreadable(path: Path, rows: list[tables.Row]) -> str:
-    found = ", ".join(max(rows[:MAX_TITLE_ROWS], key=lambda r: len(r.cells)).cells) if rows else ""
+    found = (
+        ", ".join(max(rows[: tables.MAX_TITLE_ROWS], key=lambda r: len(r.cells)).cells)
+        if rows
+        else ""
+    )
     return f"{path} needs a header with the columns path and label. It has: {found or 'nothing'}."
-
-
-def _find_header(rows: list[tables.Row], path: Path) -> int | None:
-    for index, row in enumerate(rows[:MAX_TITLE_ROWS]):
-        if all(
-            tables.find_column(row, HEADINGS[key], path) is not None for key in ("path", "label")
-        ):
-            return index
-    return None
 
 
 def _from_cohen(example: Example, cells: dict[str, str], own_labels: bool) -> tuple[Example, str]:

@@ -6,10 +6,10 @@ import os
 import re
 from pathlib import Path
 
-from jaxcovid.data import files
 from jaxcovid.data.collections.folders import MASK_FOLDERS
+from jaxcovid.data.io import files
+from jaxcovid.data.io.tables import column_key, composed
 from jaxcovid.data.manifest import split_named
-from jaxcovid.data.tables import column_key, composed
 from jaxcovid.errors import InputError
 
 

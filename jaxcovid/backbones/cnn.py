@@ -1,0 +1,109 @@
+"""A convolutional backbone: blocks written with `Layers`, over tensors named as PyTorch does."""
+
+import functools
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from typing import ClassVar
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxcovid import ops
+from jaxcovid.backbones.layers import PREPARED, Layers, initial_value
+from jaxcovid.backbones.stages import Staged, Variables
+
+Blocks = Iterator[tuple[str, Callable[[Layers, jax.Array], jax.Array]]]
+
+
+class Backbone(Staged):
+    """Subclasses give `blocks`. Those must treat the images of a batch independently."""
+
+    epsilon: ClassVar[float] = 1e-5
+
+    @property
+    def small_map(self) -> int:
+        """Maps with more pixels than this fill a core's cache on their own. See `ops.chain`."""
+        return 256
+
+    @nn.nowrap
+    def blocks(self) -> Blocks:
+        """The whole network's blocks, in order."""
+        raise NotImplementedError
+
+    @nn.nowrap
+    def stages(self) -> list[str]:
+        return [name for name, _ in self.blocks()]
+
+    @nn.compact
+    def __call__(
+        self, x: jax.Array, batch: ops.BatchContext | None = None, *, grid: int = 0
+    ) -> jax.Array:
+        ready: Variables = self.get_variable(PREPARED, PREPARED, {})
+        observed = batch if self.batch_statistics else None
+        layers = Layers(self, self.policy, self.epsilon, observed, dict(ready))
+        blocks: list[Callable[[jax.Array], jax.Array]] = [
+            functools.partial(self._as_input, layers),
+            *(functools.partial(block, layers) for _, block in list(self.blocks())[self.span()]),
+            *([functools.partial(ops.pool_to_grid, cells=grid)] if grid else []),
+        ]
+        if ready and batch is None:
+            return ops.chain(blocks, x, self.small_map, self.policy)
+        y = functools.reduce(lambda y, block: block(y), blocks, x)
+        if self.is_mutable_collection(PREPARED) and not self.is_initializing():
+            self.put_variable(PREPARED, PREPARED, layers.prepared)
+        # A train step that prepares the weights itself has also cut the batch to size.
+        whole = ready or observed is not None or self.is_initializing() or len(x) == 1
+        if whole or not self.policy.cpu_paths:
+            return y
+        # That pass is dropped. It prepared the weights here, outside the loop over images.
+        return ops.chain(blocks, x, self.small_map, self.policy)
+
+    @nn.nowrap
+    def convert(self, tensors: Mapping[str, np.ndarray]) -> Variables:
+        variables: Variables = {"params": {}, "batch_stats": {}}
+        for name, tensor in tensors.items():
+            if not name.endswith("num_batches_tracked"):
+                group = "batch_stats" if name.endswith(("_mean", "_var")) else "params"
+                variables[group][name] = (
+                    tensor.transpose(2, 3, 1, 0) if tensor.ndim == 4 else tensor
+                )
+        return variables
+
+    @nn.nowrap
+    def shapes(self, size: int) -> Variables:
+        # They depend on neither the size nor the policy, so one trace serves all.
+        return _shapes(self.clone(policy=ops.STOCK, until=self.stages()[self.span()][-1]))
+
+    @nn.nowrap
+    def random_variables(self, size: int, seed: int) -> Variables:
+        def draw(name: str, shape: tuple[int, ...]) -> np.ndarray:
+            # Seeded by name, so that a cut network has the weights of the whole one.
+            rng = np.random.default_rng([seed, zlib.crc32(name.encode())])
+            return initial_value(name, shape, lambda shape: rng.standard_normal(shape, np.float32))
+
+        return {
+            group: {name: draw(name, leaf.shape) for name, leaf in leaves.items()}
+            for group, leaves in self.shapes(size).items()
+        }
+
+    @nn.nowrap
+    def prepare(self, variables: Variables, shape: tuple[int, ...]) -> Variables:
+        return _prepare(self, variables, shape)
+
+    @nn.nowrap
+    def _as_input(self, layers: Layers, x: jax.Array) -> jax.Array:
+        if self.after is None and x.ndim == 3:
+            return layers.colour(x, *np.array([self.mean, self.std], np.float32))
+        return x.astype(self.policy.activations)
+
+
+@functools.lru_cache(maxsize=64)
+def _shapes(module: Backbone) -> Variables:
+    return Staged.shapes(module, module.min_size)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 2))
+def _prepare(module: Backbone, variables: Variables, shape: tuple[int, ...]) -> Variables:
+    return dict(module.apply(variables, jnp.zeros(shape, jnp.uint8), mutable=PREPARED)[1])

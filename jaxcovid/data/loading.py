@@ -1,0 +1,168 @@
+"""DATA arguments to a checked and split data set, with each host reading its share."""
+
+import collections
+import dataclasses
+import hashlib
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxcovid import settings
+from jaxcovid.data import splits
+from jaxcovid.data.dataset import Dataset, assemble
+from jaxcovid.data.labelling import read_labelled
+from jaxcovid.data.manifest import SPLITS, TEST, Example
+from jaxcovid.data.pixels import PixelCache
+from jaxcovid.errors import InputError
+from jaxcovid.runtime import hosts
+from jaxcovid.runtime.progress import log
+from jaxcovid.tasks import Task
+
+Data = str | Path | Sequence[str | Path]
+
+
+@dataclasses.dataclass(frozen=True)
+class SplitData:
+    """A data set, and the split of each of its images: "train", "validation" or "test"."""
+
+    dataset: Dataset
+    splits: np.ndarray
+
+    @property
+    def task(self) -> Task:
+        return self.dataset.task
+
+    def rows(self, split: str) -> np.ndarray:
+        return np.flatnonzero(self.splits == split)
+
+    def labels(self, split: str) -> np.ndarray:
+        return self.dataset.labels[self.rows(split)]
+
+    def examples(self) -> list[Example]:
+        pairs = zip(self.dataset.examples, self.splits, strict=True)
+        return [example._replace(split=split) for example, split in pairs]
+
+
+def load_splits(data: Data, recipe: settings.Recipe) -> SplitData:
+    """Read, check and split some collections, as `train` does."""
+    dataset = load_dataset(data, recipe.data)
+    require_readable(
+        dataset, recipe.data.skip_unreadable, "--skip-unreadable (data.skip_unreadable=true)"
+    )
+    result = split_dataset(dataset, recipe)
+    for warning in result.dataset.warnings:
+        log.warning("%s", warning)
+    return result
+
+
+def load_dataset(data: Data, spec: settings.Data, known: Sequence[str] | None = None) -> Dataset:
+    collection = read_labelled(as_list(data), spec, known)
+    order = mixed_order(collection.examples)
+    own, cache = hosts.share(order), PixelCache(spec.size)
+    own_facts, own_failures = cache.scan([collection.examples[row].path for row in own])
+    facts = hosts.gather(own_facts)[np.argsort(order)]
+    causes = hosts.gather_json([(int(own[i]), cause) for i, cause in own_failures.items()])
+    dataset = assemble(collection, facts, dict(pair for part in causes for pair in part), cache)
+    # Hosts may round differently, and must agree on the split.
+    copies = hosts.on_leader(lambda: dataset.find_copies().tolist())
+    return dataclasses.replace(dataset, copies=np.array(copies, int))
+
+
+def as_list(data: Data) -> Sequence[str | Path]:
+    return [data] if isinstance(data, str | os.PathLike) else data
+
+
+def mixed_order(examples: Sequence[Example]) -> np.ndarray:
+    """A random-looking order that any subset inherits.
+
+    Hosts take consecutive parts of it, to read and later to train on, so each keeps to nearly the
+    same images throughout.
+    """
+    names = (f"{e.label}/{os.path.basename(e.path)}".encode(errors="replace") for e in examples)
+    return np.argsort([hashlib.sha256(name).hexdigest() for name in names], kind="stable")
+
+
+def require_readable(dataset: Dataset, skip: bool, remedy: str) -> None:
+    count = len(dataset.unreadable)
+    if count and (not skip or not len(dataset)):
+        listed = "\n".join(f"  {path}: {cause}" for path, cause in dataset.unreadable)
+        raise InputError(
+            f"{count} of the files cannot be read:\n{listed}\nMend them, or add {remedy}."
+        )
+    dataset.warnings.extend(f"Left out {path}: {cause}." for path, cause in dataset.unreadable)
+
+
+def split_dataset(dataset: Dataset, recipe: settings.Recipe) -> SplitData:
+    """Each image's split, without the images that would leak into a collection's own test set."""
+    spec = recipe.data
+    assigned = splits.assign_splits(
+        dataset.labels,
+        dataset.groups(spec.keep_copies_together),
+        dataset.column("split"),
+        validation=spec.validation,
+        test=spec.test,
+        seed=recipe.seed,
+    )
+    dataset.warnings.extend(_findings(dataset))
+    if (leaked := assigned == splits.LEAKED).any():
+        example = dataset.examples[leaked.argmax()].path
+        dataset.warnings.append(
+            f"The given split leaks: {leaked.sum()} images outside its test set, such as {example}, "
+            "share a patient or a copy with one inside. They are left out."
+        )
+        dataset = dataset.without(leaked, "leaks into the given test set")
+    return SplitData(dataset, assigned[~leaked])
+
+
+def require_trainable(data: SplitData) -> None:
+    dataset, assigned = data.dataset, data.splits
+    if len(dataset.classes) < 2:
+        raise InputError(
+            f"The data has a single class, {dataset.classes[0]!r}. Training needs two."
+        )
+    for label, name in enumerate(dataset.classes):
+        own = assigned[dataset.labels == label]
+        given_test = TEST in dataset.column("split")
+        if empty := [s for s in SPLITS if s not in own and not (s == TEST and given_test)]:
+            raise InputError(
+                f"Class {name!r} has {len(own)} images, and none is left for the {empty[0]} split. "
+                "A class needs at least three that are neither copies of each other nor of one "
+                f"patient. Add images, or drop it with --map '{name}='."
+            )
+
+
+def _findings(dataset: Dataset) -> list[str]:
+    findings = [
+        "One image has several labels: " + ", ".join(f"{e.path} ({e.label})" for e in copies) + "."
+        for copies in dataset.copy_sets()
+        if len({example.label for example in copies}) > 1
+    ]
+    if unknown := int((dataset.column("patient") == "").sum()):
+        findings.append(
+            f"{unknown:,} of {len(dataset):,} images have no patient id, so it cannot be verified "
+            "that each patient stays on one side of the split."
+        )
+    return findings
+
+
+def census(data: SplitData) -> dict[str, Any]:
+    """Counts of each class in all, by split and by source, and of what was left out."""
+    dataset, assigned = data.dataset, data.splits
+
+    def counts(rows: np.ndarray) -> dict[str, int]:
+        totals = np.bincount(dataset.labels[rows], minlength=len(dataset.classes))
+        return dict(zip(dataset.classes, totals.tolist(), strict=True))
+
+    sources = dataset.column("source")
+    named = sorted(set(sources)) if any(sources) else []
+    return {
+        "images": len(dataset),
+        "classes": counts(np.arange(len(dataset))),
+        "splits": {split: counts(assigned == split) for split in SPLITS},
+        "sources": {source or "unknown": counts(sources == source) for source in named},
+        "patients": len(set(dataset.column("patient")) - {""}),
+        "left_out": dict(collections.Counter(reason for _, reason in dataset.left_out)),
+    }

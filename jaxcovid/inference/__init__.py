@@ -1,0 +1,1 @@
+"""A finished model: its fusion, its predictions and its files."""

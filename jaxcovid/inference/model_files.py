@@ -1,0 +1,131 @@
+"""The `model/` folder: JSON and safetensors that load with no network and run no code."""
+
+import collections
+import dataclasses
+import shutil
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxcovid import __version__
+from jaxcovid.data import duplicates
+from jaxcovid.data.io.images import READER_VERSION
+from jaxcovid.errors import InputError
+from jaxcovid.inference.fusing import Fuser, require_rules
+from jaxcovid.inference.model import Model
+from jaxcovid.models.ensemble import build_ensemble
+from jaxcovid.models.variable_files import NOTICE, read_variables, write_variables
+from jaxcovid.runtime import storage
+from jaxcovid.runtime.outputs import OutputFolder
+from jaxcovid.settings.plugins import run_plugins
+from jaxcovid.settings.recipes import check_recipe
+from jaxcovid.tasks import SingleLabel
+
+FORMAT = 2
+DESCRIPTION = "model.json"
+SEEN, CORE_FIELDS = "seen.safetensors", ("coarse", "signs")
+
+
+def load(model: str | Path, *, plugins: Iterable[str | Path] = ()) -> Model:
+    """Open a run folder or its `model/`.
+
+    Args:
+        plugins: Python files that define the model's own backbones, heads or rules. A model never
+            runs code unless it is named here.
+    """
+    folder = Path(model).expanduser()
+    folder = folder if (folder / DESCRIPTION).is_file() else folder / "model"
+    if not (folder / DESCRIPTION).is_file():
+        raise InputError(f"{model} is not a model. Name a finished run folder, or its model/.")
+    run_plugins(plugins)
+    try:
+        return _read(folder)
+    except InputError:
+        raise
+    except (ValueError, KeyError, TypeError, AttributeError, OSError) as error:
+        raise InputError(f"The model in {folder} is damaged ({error}). Copy it again.") from error
+
+
+def save(model: Model, out: str | Path) -> None:
+    """Write a model that `load` opens, into a new folder or over an earlier one."""
+    with OutputFolder.claim(out, "model").publishing() as draft:
+        write(model, draft)
+
+
+def write(model: Model, folder: Path) -> None:
+    recipe = model.recipe.table()
+    # A model travels, so it names no path of the machine that trained it.
+    recipe["plugins"] = [Path(path).name for path in recipe["plugins"]]
+    for member in recipe["members"].values():
+        member["weights"] = member["weights"] and storage.digest(member["weights"])
+    files = {
+        f"{kind}/{name}.safetensors": variables
+        for kind, by_name in model.variables.items()
+        for name, variables in by_name.items()
+    }
+    core = model.seen["core"]
+    files[SEEN] = {"fingerprints": model.seen["fingerprint"]} | {k: core[k] for k in CORE_FIELDS}
+    description = {
+        "format": FORMAT,
+        "notice": NOTICE,
+        "made_with": f"jaxcovid {__version__}",
+        "classes": model.classes,
+        "preprocessing": {
+            "reader": READER_VERSION,
+            "size": model.ensemble.size,
+            "enhance": recipe["data"]["enhance"],
+        },
+        "fusion": dataclasses.asdict(model.fuser),
+        "record": model.record,
+        "recipe": recipe,
+        "sha256": {name: write_variables(folder / name, own) for name, own in files.items()},
+    }
+    storage.write_json(folder / DESCRIPTION, description)
+    for plugin in map(Path, model.recipe.plugins):
+        (folder / "plugins").mkdir(exist_ok=True)
+        shutil.copyfile(plugin, folder / "plugins" / plugin.name)
+
+
+def _read(folder: Path) -> Model:
+    description = storage.read_json(folder / DESCRIPTION)
+    if description["format"] > FORMAT:
+        raise InputError(
+            f"{folder} has format {description['format']}, and this version reads up to {FORMAT}. "
+            "Upgrade jaxcovid."
+        )
+    if description["format"] == 1:
+        description = _from_format_1(description)
+    recipe, classes = check_recipe(description["recipe"]), description["classes"]
+    try:
+        require_rules(recipe.rules)
+        ensemble = build_ensemble(recipe, SingleLabel(tuple(classes)))
+    except InputError as error:
+        flags = " ".join(f"--plugin {folder / 'plugins' / name}" for name in recipe.plugins)
+        remedy = f"\nThis model needs its own code. If you trust it, add: {flags}" if flags else ""
+        raise InputError(f"{error}{remedy}") from error
+
+    def read(name: str) -> dict[str, Any]:
+        return read_variables(folder / name, description["sha256"][name])
+
+    variables = {
+        kind: {name: read(f"{kind}/{name}.safetensors") for name in names}
+        for kind, names in (("trunks", ensemble.trunks), ("members", ensemble.members))
+    }
+    stored = read(SEEN)
+    seen = np.zeros(len(stored["fingerprints"]), duplicates.SIGNATURE)
+    seen["fingerprint"] = stored["fingerprints"]
+    for key in stored.keys() & CORE_FIELDS:
+        seen["core"][key] = stored[key]
+    fuser, above = Fuser(**description["fusion"]), folder.absolute().parent
+    run = above if folder.name == "model" and (above / "run.json").exists() else None
+    return Model(ensemble, variables, fuser, seen, description["record"], run)
+
+
+def _from_format_1(description: dict[str, Any]) -> dict[str, Any]:
+    """It has no digests, and its `xception` is today's `legacy_xception`."""
+    for member in description["recipe"]["members"].values():
+        if member["backbone"] == "xception":
+            member["backbone"] = "legacy_xception"
+    return description | {"sha256": collections.defaultdict(lambda: None)}

@@ -1,0 +1,1 @@
+"""What XLA's CPU compiler does slowly, rewritten. Only `ops` calls these."""

@@ -1,0 +1,1 @@
+"""Devices, hosts, threads, storage and caches: what every other package runs on."""

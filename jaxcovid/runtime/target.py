@@ -1,0 +1,59 @@
+"""The hardware that programs are written for, as a value. It need not be the one at hand."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxcovid.runtime.threads import core_count
+
+
+@dataclass(frozen=True)
+class Target:
+    """One device.
+
+    Attributes:
+        platform: "cpu", "gpu" or "tpu".
+        bfloat16: It multiplies bfloat16 faster than float32.
+        streams: How many threads should call a compiled network at once. One image's layers are too
+            small to share among cores, so a CPU runs one batch on each.
+    """
+
+    platform: str
+    bfloat16: bool = True
+    streams: int = 1
+
+    @staticmethod
+    @functools.cache
+    def local() -> "Target":
+        if (platform := jax.default_backend()) == "cpu":
+            cores = max(core_count() // jax.local_device_count(), 1)
+            return Target(platform, cpu_features().get("AVX512BF16", False), cores)
+        # NVIDIA GPUs before Ampere only emulate it.
+        capability = str(getattr(jax.local_devices()[0], "compute_capability", ""))
+        return Target(platform, capability.split(".")[0] not in ("5", "6", "7"))
+
+    @property
+    def is_cpu(self) -> bool:
+        return self.platform == "cpu"
+
+    @property
+    def images_per_call(self) -> int:
+        """The batch that keeps it busy in inference."""
+        return 8 if self.is_cpu else 128
+
+    def tune(self, function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+        """A jitted or pmapped function, compiled for all 512 bits of a CPU's vectors, not XLA's 256.
+
+        The result cannot be called under a transform. `options` are `jax.jit`'s.
+        """
+        if not (self.is_cpu and self.bfloat16) or jax.process_count() > 1:
+            return function
+        return jax.jit(function, compiler_options={"xla_cpu_prefer_vector_width": 512}, **options)
+
+
+def cpu_features() -> dict[str, bool]:
+    return np._core._multiarray_umath.__cpu_features__  # type: ignore[attr-defined]
