@@ -35,7 +35,7 @@ class Checkpoints:
         tree = jax.tree.map(np.array, tree)  # the next step is given these buffers to overwrite
         notes = {"notes": notes, "checksums": _checksums(tree)}
         with self._explaining_failure():
-            self._orbax.save_async(step, tree, custom_metadata=notes)
+            self._orbax.save_async(step, tree, force=True, custom_metadata=notes)
         self._last_saved = time.monotonic()
 
     def restore(self, like: Any) -> tuple[Any, dict[str, Any]] | None:
