@@ -10,10 +10,14 @@ holds another's core somewhere. Three steps find it, each on fewer pairs than th
 """
 
 import functools
-from collections.abc import Callable, Iterator
+import itertools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
+from threadpoolctl import threadpool_limits
+
+from jaxcovid.runtime import threads
 
 MARGIN = 0.1
 # Frequencies along each axis.
@@ -66,13 +70,19 @@ def find_pairs(
         own: The cores are these very images'. Each pair then comes up in both orders.
     """
     space = _Space.of(cores["coarse"].astype(np.float32))
+    starts, margins = range(0, len(thumbnails), FIT_BLOCK), (INNER,) if own else (INNER, OUTER)
+    jobs = itertools.product(starts if len(cores) else (), margins, (False, True))
+
+    def search(job: tuple[int, float, bool]) -> Pairs:
+        return _fit(thumbnails, space, _candidates(thumbnails, space, own, *job))
+
     found = [np.empty((2, 0), int)]
-    for pairs in _candidates(thumbnails, space, own) if len(cores) else ():
-        pairs = _fit(thumbnails, space, pairs)
-        for start in range(0, len(pairs.images), PIXEL_BLOCK):
-            part = pairs.select(slice(start, start + PIXEL_BLOCK))
-            same = _agreement(take(part.images), cores["signs"][part.cores], part) >= MIN_AGREEMENT
-            found.append(np.stack([part.images[same], part.cores[same]]))
+    with threadpool_limits(1, "blas"):  # every core has a job of its own
+        for pairs in threads.map_ahead(search, jobs, threads.core_count()):
+            for start in range(0, len(pairs.images), PIXEL_BLOCK):
+                part = pairs.select(slice(start, start + PIXEL_BLOCK))
+                agreement = _agreement(take(part.images), cores["signs"][part.cores], part)
+                found.append(np.stack([part.images, part.cores])[:, agreement >= MIN_AGREEMENT])
     images, held = np.hstack(found)
     return images, held
 
@@ -109,17 +119,14 @@ class _Space(NamedTuple):
         return (patch.reshape(-1, len(self.mean)) @ self.whitening).reshape(patch.shape)
 
 
-def _candidates(thumbnails: np.ndarray, space: _Space, own: bool) -> Iterator[Pairs]:
-    for start in range(0, len(thumbnails), FIT_BLOCK):
-        rows = np.arange(start, min(start + FIT_BLOCK, len(thumbnails)))
-        for margin in (INNER,) if own else (INNER, OUTER):
-            for mirrored in (False, True):
-                margins = np.full((1, 4), margin, np.float32)
-                patches = space.patch(thumbnails[rows, :, :: -1 if mirrored else 1], margins)
-                bases = np.linalg.qr(patches.mT)[0].mT
-                places, cores = _nearest(bases, space.cores, rows if own else None)
-                count = len(places)
-                yield Pairs(rows[places], cores, np.full(count, mirrored), margins.repeat(count, 0))
+def _candidates(
+    thumbnails: np.ndarray, space: _Space, own: bool, start: int, margin: float, mirrored: bool
+) -> Pairs:
+    rows = np.arange(start, min(start + FIT_BLOCK, len(thumbnails)))
+    margins = np.full((1, 4), margin, np.float32)
+    patches = space.patch(thumbnails[rows, :, :: -1 if mirrored else 1], margins)
+    places, cores = _nearest(np.linalg.qr(patches.mT)[0].mT, space.cores, rows if own else None)
+    return Pairs(rows[places], cores, np.full(len(cores), mirrored), margins.repeat(len(cores), 0))
 
 
 def _nearest(
@@ -156,7 +163,8 @@ def _fit(thumbnails: np.ndarray, space: _Space, pairs: Pairs) -> Pairs:
     for number, hurdle in enumerate(HURDLES):
         if not len(pairs.images):
             break
-        patches = space.patch(_oriented(thumbnails[pairs.images], pairs), pairs.margins)
+        windows = pairs.margins if number else pairs.margins[:1]  # they all start alike
+        patches = space.patch(_oriented(thumbnails[pairs.images], pairs), windows)
         cores = space.cores[pairs.cores]
         gram = patches @ patches.mT + 1e-9 * np.eye(5)
         weights = np.linalg.solve(gram, patches @ cores[..., None])[..., 0]

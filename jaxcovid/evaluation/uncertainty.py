@@ -88,14 +88,16 @@ def paired_p_value(first_right: np.ndarray, second_right: np.ndarray, groups: np
 
     With one image in each group, this is McNemar's exact test.
     """
-    from scipy.stats import binom
+    from scipy.special import bdtr  # scipy.stats takes half a second to import
 
     differences = np.bincount(groups, first_right.astype(int) - second_right).astype(int)
     chances = np.ones(1)
     sizes, counts = np.unique(np.abs(differences[differences != 0]), return_counts=True)
     for size, count in zip(sizes, counts, strict=True):
         spread = np.zeros(size * count + 1)
-        spread[::size] = binom.pmf(np.arange(count + 1), count, 0.5)
+        heads = np.arange(count + 1)
+        # From the lower tail, where the differences keep their digits.
+        spread[::size] = np.diff(bdtr(heads, count, 0.5), prepend=0)[np.minimum(heads, heads[::-1])]
         chances = np.convolve(chances, spread)
     sums = 2 * np.arange(len(chances)) - (len(chances) - 1)
     return min(float(chances[np.abs(sums) >= abs(differences.sum())].sum()), 1.0)

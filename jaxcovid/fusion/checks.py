@@ -13,24 +13,24 @@ Result = TypeVar("Result")
 HIGHEST = 1 + 1e-5
 NOT_SCORES = "scores must lie in [0, 1]"
 # Reading every score would take as long as fusing them, and logits or percentages show anywhere.
-MAX_EXAMINED = 1 << 14
-SAMPLE = 512
+EXAMINED = 256
 _HIGHEST_BITS = np.float32(HIGHEST).view(np.uint32)
 
 
 def require_scores(scores: Any) -> None:
     """Raise for logits and percentages. NaN passes, and so do values under a JAX transform."""
-    if not isinstance(scores, np.ndarray | jax.Array):
-        scores = jax.numpy.asarray(scores)
-    if scores.size > MAX_EXAMINED:
-        scores = (
-            scores.flat[_places(scores.size)] if isinstance(scores, np.ndarray) else _sample(scores)
-        )
-    if isinstance(scores, jax.core.Tracer) or not scores.size:
-        return
-    values = np.asarray(scores, np.float32)
+    if type(scores) is not np.ndarray:
+        scores = scores if isinstance(scores, jax.Array) else jax.numpy.asarray(scores)
+        # A CPU's array is read in place. From an accelerator, only the sample is fetched.
+        if not isinstance(scores, jax.core.Tracer) and jax.default_backend() != "cpu":
+            scores = _sample(scores)
+        if isinstance(scores, jax.core.Tracer):
+            return
+    values = np.asarray(scores).ravel("K")
+    values = values.take(_places(values.size)) if values.size > EXAMINED else values
+    values = values.astype(np.float32, copy=False)
     # As integers, negative numbers lie above 1 too, so that one pass clears most inputs.
-    if values.view(np.uint32).max() > _HIGHEST_BITS:
+    if np.maximum.reduce(values.view(np.uint32), initial=0) > _HIGHEST_BITS:
         wrong = values[(values < 1 - HIGHEST) | (values > HIGHEST)]
         if wrong.size:
             raise ValueError(
@@ -72,7 +72,7 @@ def check_fit_data(scores: Any, labels: Any) -> tuple[np.ndarray, np.ndarray]:
 
 @functools.lru_cache(maxsize=16)
 def _places(size: int) -> np.ndarray:
-    return np.sort(np.random.default_rng(0).integers(size, size=SAMPLE))
+    return np.sort(np.random.default_rng(0).choice(size, min(size, EXAMINED), replace=False))
 
 
 @jax.jit

@@ -8,8 +8,6 @@ from jaxcovid.fusion.checks import check_fit_data
 from jaxcovid.fusion.decisions import accuracy
 
 MAX_STACKING_WEIGHTS = 1_000_000
-# The logit of a class that the fit never saw.
-NEVER = -30.0
 
 
 class TooLargeError(ValueError):
@@ -29,19 +27,24 @@ def accuracy_densities(scores: Any, labels: Any) -> np.ndarray:
 
 def fit_stacking(scores: Any, labels: Any) -> tuple[np.ndarray, np.ndarray]:
     """The `weights` and `bias` of `stacking`: multinomial logistic regression with an L2 penalty."""
-    from sklearn.linear_model import LogisticRegression
+    from scipy.optimize import minimize
+    from scipy.special import log_softmax
 
     scores, labels = check_fit_data(scores, labels)
-    members, _, classes = scores.shape
+    members, samples, classes = scores.shape
     if members * classes**2 > MAX_STACKING_WEIGHTS:
         raise TooLargeError(f"stacking has at most {MAX_STACKING_WEIGHTS:,} weights")
-    present = np.unique(labels)
-    weights, bias = np.zeros((members * classes, classes)), np.full(classes, NEVER)
-    bias[present] = 0
-    if len(present) > 1:
-        # For two classes it has one output, the second's logit against the first's 0.
-        model = LogisticRegression(C=2.0 if len(present) == 2 else 1.0, tol=1e-6, max_iter=1000)
-        model.fit(np.hstack(list(scores.astype(np.float64))), labels)
-        outputs = present[-len(model.coef_) :]
-        weights[:, outputs], bias[outputs] = model.coef_.T, model.intercept_
-    return weights.reshape(members, classes, classes), bias
+    inputs = np.column_stack([*scores.astype(np.float64), np.ones(samples)])
+    targets = np.eye(classes)[labels]
+    penalised = np.append(np.ones(members * classes), 0)[:, None]
+
+    def loss(flat: np.ndarray) -> tuple[float, np.ndarray]:
+        weights = flat.reshape(-1, classes)
+        log_p = log_softmax(inputs @ weights, axis=1)
+        value = (penalised * weights**2).sum() / 2 - (targets * log_p).sum()
+        gradient = inputs.T @ (np.exp(log_p) - targets) + penalised * weights
+        return value / samples, gradient.ravel() / samples
+
+    start = np.zeros(inputs.shape[1] * classes)
+    best = minimize(loss, start, jac=True, method="L-BFGS-B").x.reshape(-1, classes)
+    return best[:-1].reshape(members, classes, classes), best[-1]

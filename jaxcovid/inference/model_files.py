@@ -83,7 +83,8 @@ def write(model: Model, folder: Path) -> None:
         "sha256": {name: write_variables(folder / name, own) for name, own in files.items()},
     }
     storage.write_json(folder / DESCRIPTION, description)
-    for plugin in map(Path, model.recipe.plugins):
+    # A model that was loaded knows its plugins by name only.
+    for plugin in filter(Path.is_absolute, map(Path, model.recipe.plugins)):
         (folder / "plugins").mkdir(exist_ok=True)
         shutil.copyfile(plugin, folder / "plugins" / plugin.name)
 

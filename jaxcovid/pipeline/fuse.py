@@ -165,8 +165,11 @@ def _within_runs(scored: list[Path], fit: list[Path]) -> tuple[list[Path], list[
 
 def _manifest(paths: list[Path]) -> Path | None:
     """That of the run whose scores these are. In format 1, it alone has their patients."""
-    found = (p.parents[1] / "manifest.csv" for p in paths if p.parent.name == "scores")
-    return next((manifest for manifest in found if manifest.is_file() and len(paths) == 1), None)
+    if len(paths) != 1 or not paths[0].is_dir():
+        return None
+    run = paths[0].resolve().parent.parent
+    is_run = all((run / name).is_file() for name in ("run.json", "manifest.csv"))
+    return run / "manifest.csv" if is_run and paths[0].parent.name == "scores" else None
 
 
 def _write(

@@ -24,6 +24,11 @@ FORMAT = 2
 STATE, LOCK, OWNER = "run.json", f"{outputs.MARKER}run.lock", f"{outputs.MARKER}work"
 NEXT = "_next"
 Identity = dict[str, Any]
+_DEFAULTS = {
+    f"{section}.{key}": value
+    for section, record in (("train", settings.Train()), ("fusion", settings.Fusion()))
+    for key, value in record.table().items()
+}
 
 
 @dataclass(frozen=True)
@@ -100,6 +105,8 @@ class RunFolder:
                 f"{self.path / STATE} is damaged or missing, so the run cannot be resumed. Use "
                 "another folder, or add --overwrite."
             )
+        # A key that is newer than the run had its default there.
+        old = {key: value for key, value in _DEFAULTS.items() if key in identity} | old
         added = any(key.startswith("members.") and key not in old for key in identity)
         changed = [
             key
@@ -122,8 +129,8 @@ class RunFolder:
         """
         self.check(identity)
         state = self._state()
-        self._claim_checkpoints(state)
         self.results.record(_results_of_format_1(state.identity) if state.format == 1 else {})
+        self._claim_checkpoints(state)
         resumes = identity == state.identity and not self.is_finished
         beside = self.overwrite and self._has_work() and not resumes
         if not beside:

@@ -35,8 +35,8 @@ def program_folder() -> Path | None:
     user_cache.private_folder(*names)
     if any(map(user_cache.others_can_replace_in, (folder, *folder.parents[:2]))):
         log.warning(
-            "Others can write to %s, so compiled programs are not kept there. Set JAXCOVID_CACHE "
-            "to a folder of your own.",
+            "Others can write to %s, so compiled programs are not kept there. Use "
+            "`chmod go-w` on it, or set JAXCOVID_CACHE to a folder of your own.",
             user_cache.root(),
         )
         return None

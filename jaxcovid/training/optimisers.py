@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
+import numpy as np
 import optax
 
 from jaxcovid import settings
@@ -68,11 +69,13 @@ def _at_rate(spec: settings.Train, rate: float) -> optax.GradientTransformation:
     build = OPTIMISERS.get(spec.optimiser) or getattr(optax, spec.optimiser, None)
     try:
         optimiser = build(rate, **spec.optimiser_options)  # type: ignore[misc]
-    except TypeError as error:
-        cause = f"train.optimiser_options do not suit it ({error})" if build else "there is none"
+        trial, update = np.zeros(1, np.float32), optax.with_extra_args_support(optimiser).update
+        jax.eval_shape(lambda: update(trial, optimiser.init(trial), trial, value=1.0))
+    except (TypeError, AttributeError) as error:
         raise InputError(
-            f"Cannot use the optimiser {spec.optimiser!r}: {cause}. Name one of Optax's, such as "
-            "adam, nadam, rmsprop, sgd or lion; or add its plugin."
+            f"Cannot use the optimiser {spec.optimiser!r}: {error if build else 'there is none'}. "
+            "Name one of Optax's that needs no line search, such as adam, sgd or lion, and check "
+            "train.optimiser_options; or add its plugin."
         ) from error
     if not spec.weight_decay:
         return optimiser

@@ -176,6 +176,8 @@ def test_a_run_of_format_1_resumes_and_loses_nothing(copy, images, fits):
     for notes in copy.glob("checkpoints/*/epochs.json"):
         storage.write_json(notes, storage.read_json(notes)["epochs"])
     (copy / "report.html").write_text("old")
+    with pytest.raises(InputError, match=r"another recipe \(train.objective\)"):
+        jaxcovid.train(images, copy, TINY, overrides={"train.objective": "focal"})
     jaxcovid.train(images, copy, TINY)
     assert (fits, (copy / "kept" / "report.html").read_text()) == ([], "old")
 

@@ -249,6 +249,7 @@ def test_a_source_left_out_exposes_a_shortcut(tmp_path):
         (["--set", "train.objective_options.gamma=1"], "do not suit cross_entropy"),
         (["--set", "train.objective=group_dro"], "needs the column 'source'"),
         (["--set", "train.optimiser=adamm"], "Name one of Optax's"),
+        (["--set", "train.optimiser=lbfgs"], "no line search"),
         (["--set", "fusion.rule=sugeno2"], "no fusion rule"),
         (["--map", "COVID=Normal", "--map", "Viral Pneumonia="], "single class"),
         (["--nonsense"], "--nonsense"),

@@ -8,6 +8,7 @@ from flax.traverse_util import flatten_dict
 
 import jaxcovid
 from jaxcovid import training
+from jaxcovid.training.loop import Folders
 from tests.helpers import TINY, picture, save, table
 
 BASE = {
@@ -115,3 +116,23 @@ def test_any_transformation_and_any_column_can_be_used(tmp_path):
     assert trained.epochs["a"][0]["gap"] == pytest.approx(20)
     start = training.MemberTrainer(model, "a", data).initialise()
     jax.tree.map(np.testing.assert_array_equal, trained.variables["a"], start)
+
+
+def test_every_kind_of_state_resumes_from_a_checkpoint(tmp_path, monkeypatch, capfd):
+    monkeypatch.setattr("jaxcovid.training.members.is_pretrained", lambda *_: True)
+    rows = [(save(tmp_path / f"{n}.png", picture(n)), "abc"[n % 3], n % 2) for n in range(45)]
+    overrides = {"objective": "adversarial", "optimiser": "adam", "optimiser_options": {}}
+    overrides |= {"accumulate": 2, "average": 0.9, "epochs": 3, "checkpoint_seconds": 0}
+    model, data = parts(
+        table(tmp_path / "a.csv", rows, "path,label,source"),
+        {f"train.{key}": value for key, value in overrides.items()},
+    )
+    folders = Folders(tmp_path / "checkpoints", tmp_path / "logs")
+    with monkeypatch.context() as patch, pytest.raises(TypeError):
+        patch.setattr("jaxcovid.training.member_work.keep", None)  # so that the checkpoint stays
+        training.fit(model, data, folders=folders)
+    resumed = training.fit(model, data, folders=folders)
+    assert "resuming in epoch 3" in capfd.readouterr().err
+    jax.tree.map(
+        np.testing.assert_array_equal, resumed.variables, training.fit(model, data).variables
+    )

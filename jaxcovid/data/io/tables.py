@@ -91,14 +91,16 @@ def unguarded(cell: str) -> str:
 
 
 def _read_csv(path: str | Path) -> list[tuple[int, list[str]]]:
-    import clevercsv
-
     text = read_text(path)
     if "\0" in text:
         raise InputError(f"{path} is not UTF-8 text. Save it as 'CSV UTF-8'.")
     sample = "\n".join(text[:16384].splitlines()[:50])
-    dialect = clevercsv.Sniffer().sniff(sample, list(DELIMITERS)) if sample else None
-    delimiter = (dialect and dialect.delimiter) or ","
+    delimiter = ","
+    if set(sample) & set(DELIMITERS) - {delimiter}:
+        import clevercsv
+
+        dialect = clevercsv.Sniffer().sniff(sample, list(DELIMITERS))
+        delimiter = (dialect and dialect.delimiter) or delimiter
     reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
     try:
         return [(reader.line_num, cells) for cells in reader]
