@@ -15,7 +15,7 @@ from jaxcovid.models import Target
 from jaxcovid.models.networks import Single
 from jaxcovid.runtime import devices
 from jaxcovid.tasks import SingleLabel
-from jaxcovid.training import Batch, Objective, batches, feeding, gradients
+from jaxcovid.training import Batch, batches, feeding, gradients
 from jaxcovid.training.objectives import CrossEntropy
 from jaxcovid.training.step import Shard, Step
 from tests.helpers import relative_error
@@ -38,7 +38,7 @@ class Centred(nn.Module):
         return x if batch is None else x - (x * batch.mask[:, None]).sum(0) / batch.mask.sum() / 2
 
 
-class Spread(Objective):
+class Spread(CrossEntropy):
     """Rewards features that differ within a batch."""
 
     def __call__(self, output, batch):

@@ -1,6 +1,6 @@
 """What an objective is."""
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import flax.linen as nn
 import jax
@@ -23,6 +23,10 @@ class Objective(nn.Module):
     # True promises that it has no state, and that its results add up over any parts of a batch, as
     # `batch.mean` does. It can then be given a few rows at a time, which is faster on a CPU.
     rowwise: ClassVar[bool] = False
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        cls.rowwise = vars(cls).get("rowwise", False)  # a parent cannot promise it for a subclass
 
     @nn.nowrap
     def columns(self) -> tuple[str, ...]:
