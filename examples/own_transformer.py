@@ -8,11 +8,13 @@ WIDTH = 48
 
 
 class Patches(nn.Module):
-    """Normalised RGB images to tokens."""
+    """Normalised RGB images, whose side is a multiple of 16, to tokens."""
 
     @nn.compact
     def __call__(self, images):
-        tokens = nn.Conv(WIDTH, (16, 16), strides=16)(images).reshape(len(images), -1, WIDTH)
+        count, side = len(images), images.shape[1] // 16
+        patches = images.reshape(count, side, 16, side, 16, 3).swapaxes(2, 3)
+        tokens = nn.Dense(WIDTH)(patches.reshape(count, side * side, -1))
         return tokens + self.param("positions", nn.initializers.normal(0.02), tokens.shape[1:])
 
 
