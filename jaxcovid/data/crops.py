@@ -43,11 +43,11 @@ class Pairs(NamedTuple):
 
     images: np.ndarray
     cores: np.ndarray
-    mirrored: np.ndarray
     margins: np.ndarray
+    mirrored: bool
 
     def select(self, rows: np.ndarray | slice) -> "Pairs":
-        return Pairs(*(column[rows] for column in self))
+        return Pairs(self.images[rows], self.cores[rows], self.margins[rows], self.mirrored)
 
 
 def describe_cores(pixels: np.ndarray) -> np.ndarray:
@@ -124,9 +124,9 @@ def _candidates(
 ) -> Pairs:
     rows = np.arange(start, min(start + FIT_BLOCK, len(thumbnails)))
     margins = np.full((1, 4), margin, np.float32)
-    patches = space.patch(thumbnails[rows, :, :: -1 if mirrored else 1], margins)
+    patches = space.patch(_oriented(thumbnails[rows], mirrored), margins)
     places, cores = _nearest(np.linalg.qr(patches.mT)[0].mT, space.cores, rows if own else None)
-    return Pairs(rows[places], cores, np.full(len(cores), mirrored), margins.repeat(len(cores), 0))
+    return Pairs(rows[places], cores, margins.repeat(len(cores), 0), mirrored)
 
 
 def _nearest(
@@ -164,7 +164,7 @@ def _fit(thumbnails: np.ndarray, space: _Space, pairs: Pairs) -> Pairs:
         if not len(pairs.images):
             break
         windows = pairs.margins if number else pairs.margins[:1]  # they all start alike
-        patches = space.patch(_oriented(thumbnails[pairs.images], pairs), windows)
+        patches = space.patch(_oriented(thumbnails[pairs.images], pairs.mirrored), windows)
         cores = space.cores[pairs.cores]
         gram = patches @ patches.mT + 1e-9 * np.eye(5)
         weights = np.linalg.solve(gram, patches @ cores[..., None])[..., 0]
@@ -179,13 +179,13 @@ def _fit(thumbnails: np.ndarray, space: _Space, pairs: Pairs) -> Pairs:
 def _agreement(pixels: np.ndarray, signs: np.ndarray, pairs: Pairs) -> np.ndarray:
     """The share of each window's fine frequencies that have the core's sign."""
     down, across = _basis(pairs.margins.reshape(-1, 2, 2), FINE, pixels.shape[-1]).swapaxes(0, 1)
-    spectra = down @ _oriented(pixels, pairs).astype(np.float32) @ across.mT
+    spectra = down @ _oriented(pixels, pairs.mirrored).astype(np.float32) @ across.mT
     same = (spectra > 0) == np.unpackbits(signs, axis=1).reshape(spectra.shape)
     return same[:, np.maximum(*np.indices((FINE, FINE))) >= COARSE].mean(1)
 
 
-def _oriented(images: np.ndarray, pairs: Pairs) -> np.ndarray:
-    return np.where(pairs.mirrored[:, None, None], images[:, :, ::-1], images)
+def _oriented(images: np.ndarray, mirrored: bool) -> np.ndarray:
+    return images[:, :, ::-1] if mirrored else images
 
 
 def _basis(margins: np.ndarray, frequencies: int, size: int) -> np.ndarray:

@@ -45,10 +45,8 @@ class Outcome:
         """From the members' calibrated scores."""
         task, fuser = model.ensemble.task, model.fuser
         members = {name: task.decide(own) for name, own in scores.items()}
-        sole, rules = (
-            fuser.members[0] if len(fuser.members) == 1 else "",
-            fuser.decisions(scores, task),
-        )
+        sole = fuser.members[0] if len(fuser.members) == 1 else ""
+        rules = fuser.decisions(scores, task)
         return cls(task, labels, groups, members, rules, fuser.probabilities(scores), sole)
 
     @property
@@ -87,12 +85,13 @@ def summarise(outcome: Outcome, seed: int = 0) -> Json:
         entry = result["per_class"][key[1]] if len(key) > 1 else result
         interval = None if np.isnan(value) else _interval(key, values, replicates[key], outcome)
         entry |= {key[0]: None if np.isnan(value) else value, f"{key[0]}_interval": interval}
-    # The same draws as in the table of rules, so that the two show one interval.
-    result |= _accuracies(outcome, outcome.predicted, seed)
+    # Taken from the table of rules, so that the two show one interval.
+    comparison = compare(outcome, seed)
+    result |= comparison["rules"][outcome.rule]
     result |= against_guessing(outcome, result)
     counts = metrics.confusion(labels, outcome.predicted, count, np.ones((1, len(labels))))
     result["confusion"] = counts[0].astype(int).tolist()
-    result |= compare(outcome, seed)
+    result |= comparison
     result["tests"] = _paired_tests(outcome, result["members"])
     result["fusion_verdict"] = fusion_verdict(
         outcome.sole_member or outcome.rule, result["tests"][0]

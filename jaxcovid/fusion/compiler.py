@@ -23,9 +23,8 @@ def in_own_loop(compute: Callable[..., Any], *operands: Any) -> Any:
 def fold(combine: Callable[[jax.Array, jax.Array], jax.Array], rows: jax.Array) -> jax.Array:
     """Reduce the leading axis as elementwise steps. JAX 0.10's own reduction is 50 times slower."""
     while len(rows) > MAX_FOLDED_ROWS:
-        rows = in_own_loop(
-            jnp.asarray, rows
-        )  # whatever fused into the joining below would not vectorise
+        # Whatever fused into the joining below would not vectorise.
+        rows = in_own_loop(jnp.asarray, rows)
         half = len(rows) // 2
         rows = jnp.concatenate([combine(rows[:half], rows[half : 2 * half]), rows[2 * half :]])
     return functools.reduce(combine, rows)

@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ import numpy as np
 
 from jaxcovid import settings
 from jaxcovid.backbones import Variables
+from jaxcovid.data.crops import TakePixels
 from jaxcovid.data.io import images
 from jaxcovid.data.loading import SplitData
 from jaxcovid.data.manifest import TEST, VALIDATION
@@ -23,7 +24,6 @@ from jaxcovid.models.ensemble import Ensemble
 from jaxcovid.runtime import devices, progress
 
 Image = str | Path | np.ndarray
-TakePixels = Callable[[np.ndarray], np.ndarray]
 
 
 @dataclass(frozen=True)

@@ -77,10 +77,8 @@ class Scored:
         confidence, wrong = outcome.probabilities.max(1), outcome.predicted != outcome.labels
         errors = [row for row in np.argsort(-confidence, kind="stable") if wrong[row]]
         shown = np.array([*_typical(outcome), *errors[:WORST_ERRORS]], int)
-        self.dataset.load(self.rows[shown])
-        maps = self.model.maps(
-            lambda i: self.dataset.pixels(self.rows[shown[i]]), outcome.predicted[shown]
-        )
+        images = self.dataset.fetch(self.rows[shown])
+        maps = self.model.maps(lambda rows: images[rows], outcome.predicted[shown])
         return [
             Case(
                 Path(paths[row]).name,

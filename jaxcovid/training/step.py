@@ -12,6 +12,7 @@ import optax
 from jaxcovid import ops, settings
 from jaxcovid.backbones import Variables
 from jaxcovid.data.augment import augment
+from jaxcovid.heads.layers import DENSE_KERNEL
 from jaxcovid.models.networks import Arrays, Network, Output
 from jaxcovid.runtime.devices import AXIS
 from jaxcovid.training.batches import Batch
@@ -133,7 +134,7 @@ class Step:
 
     def start(self, variables: Variables, batch: Batch) -> State:
         """From the network's variables, and any batch."""
-        width, classes = variables["params"]["output"]["dense_kernel"].shape
+        width, classes = variables["params"]["output"][DENSE_KERNEL].shape
         output = Output(*(jnp.zeros((len(batch.shares), size)) for size in (classes, width)))
         (_, metrics), own = self.objective.init_with_output(
             jax.random.key(self.seed), output, batch
