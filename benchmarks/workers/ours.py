@@ -142,8 +142,7 @@ def _images(case):
 
 
 def _network(backbone, spec, policy):
-    policy = policy.for_heads
-    return Single(backbone, heads.StandardHead(spec, policy), heads.Dense(3, policy))
+    return Single(backbone, heads.StandardHead(spec, policy), heads.Dense(3, policy.for_heads))
 
 
 def _step(network, spec, policy):

@@ -3,6 +3,7 @@
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxcovid import ops
 
@@ -55,38 +56,45 @@ class ConvLSTM(nn.Module):
         shape = (size, size, x.shape[-1], gates * width)
         kernel = self.param(f"input_kernel_{size}", nn.initializers.glorot_uniform(), shape)
         bias = self.param(f"bias_{size}", lambda _: 1.0 * (jnp.arange(gates * width) >= 3 * width))
-        # The inputs' share of every step is one large convolution, outside the loop.
-        driven = self._conv(x.reshape(-1, *x.shape[2:]), kernel) + bias
-        driven = driven.reshape(*x.shape[:-1], -1).swapaxes(0, 1)
+        if self.recurrent:
+            shape = (size, size, width, 4 * width)
+            recurrence = self.param(f"hidden_kernel_{size}", nn.initializers.glorot_uniform(), shape)
+            peep = self.peepholes and self.param(
+                f"peepholes_{size}", nn.initializers.zeros, (3, width)
+            )
+        if x.shape[1] == 1:
+            # On the zero state the recurrence, the peepholes and the forget gate all vanish.
+            drive = self._conv(x[:, 0], kernel[..., : 3 * width], size) + bias[: 3 * width]
+            hidden, _ = _cell(drive, width)
+            return hidden[:, None] if self.return_sequence else hidden
 
-        # On the zero state the recurrence, the peepholes and the forget gate all vanish.
-        i, candidate, o, *_ = jnp.split(driven[0], gates, axis=-1)
-        cell = nn.sigmoid(i) * jnp.tanh(candidate)
-        first = nn.sigmoid(o) * jnp.tanh(cell)
-        if not self.recurrent:
-            return first[:, None] if self.return_sequence else first
+        # One convolution of the input and the state together writes the wide gates only once.
+        zeros = jnp.zeros((len(x), *x.shape[2:-1], width))
+        both = jnp.concatenate([kernel, recurrence], axis=2)
+        both = ops.prepare_kernel(both, (*zeros.shape[:-1], both.shape[2]), policy=self.policy)
 
-        shape = (size, size, width, 4 * width)
-        recurrence = self.param(f"hidden_kernel_{size}", nn.initializers.glorot_uniform(), shape)
-        peep = self.peepholes and self.param(f"peepholes_{size}", nn.initializers.zeros, (3, width))
-
-        def step(state: State, drive: jax.Array) -> tuple[State, jax.Array]:
+        def step(state: State, x: jax.Array) -> tuple[State, jax.Array]:
             hidden, cell = state
-            i, candidate, o, f = jnp.split(drive + self._conv(hidden, recurrence), 4, axis=-1)
+            drive = self._conv(jnp.concatenate([x, hidden], axis=-1), both, size) + bias
             if not isinstance(peep, bool):
-                i, o, f = i + peep[0] * cell, o + peep[1] * cell, f + peep[2] * cell
-            cell = nn.sigmoid(f) * cell + nn.sigmoid(i) * jnp.tanh(candidate)
-            hidden = nn.sigmoid(o) * jnp.tanh(cell)
-            return (hidden, cell), hidden
+                drive += jnp.tile(cell, 4) * jnp.insert(peep, 1, 0, axis=0).ravel()
+            state = jax.checkpoint(_cell, static_argnums=1, prevent_cse=False)(drive, width, cell)
+            return state, state[0]
 
-        (last, _), later = jax.lax.scan(step, (first, cell), driven[1:])
-        return (
-            jnp.concatenate([first[None], later]).swapaxes(0, 1) if self.return_sequence else last
-        )
+        (last, _), every = jax.lax.scan(step, (zeros, zeros), x.swapaxes(0, 1))
+        return every.swapaxes(0, 1) if self.return_sequence else last
 
     @nn.nowrap
-    def _conv(self, x: jax.Array, kernel: jax.Array) -> jax.Array:
-        half = kernel.shape[0] // 2
-        y = ops.conv(x, kernel, padding=(half, half), policy=self.policy)
+    def _conv(self, x: jax.Array, kernel: jax.Array, size: int) -> jax.Array:
+        y = ops.conv(x, kernel, padding=(size // 2, size // 2), policy=self.policy)
         # An even kernel gives one row too many. As in Keras, the padding is the larger at the end.
         return y[:, -x.shape[1] :, -x.shape[2] :].astype(jnp.float32)
+
+
+def _cell(drive: jax.Array, width: int, cell: jax.Array | None = None) -> State:
+    """The next hidden and cell state. All gates share one pass: sigmoid(z) = (1 + tanh(z / 2)) / 2."""
+    halves = np.where(np.arange(drive.shape[-1]) // width == 1, 1, 0.5).astype(np.float32)
+    i, candidate, o, *f = jnp.split(jnp.tanh(drive * halves), len(halves) // width, axis=-1)
+    kept = 0 if cell is None else (0.5 + 0.5 * f[0]) * cell
+    cell = kept + (0.5 + 0.5 * i) * candidate
+    return (0.5 + 0.5 * o) * jnp.tanh(cell), cell

@@ -27,20 +27,20 @@ class StandardHead(nn.Module):
 
     @nn.compact
     def __call__(self, x: jax.Array, batch: ops.BatchContext | None = None) -> jax.Array:
-        spec = self.spec
+        spec, policy = self.spec, self.policy.for_heads
         if spec.standardise:
             x = BatchNorm(affine=False, name="standardise")(x, batch)
         if spec.convlstm:
-            x = nn.relu(BatchNorm(name="norm")(self._convlstm(x), batch))
+            x = nn.relu(BatchNorm(name="norm")(self._convlstm(x, batch), batch))
         if spec.se_ratio:
-            x = SqueezeExcite(spec.se_ratio, self.policy, name="se")(x)
+            x = SqueezeExcite(spec.se_ratio, policy, name="se")(x)
         x = Dropout(spec.dropout, name="dropout")(self._read_out(x), batch)
         for number, width in enumerate(spec.dense, 1):
-            x = nn.relu(Dense(width, self.policy, name=f"dense{number}")(x))
+            x = nn.relu(Dense(width, policy, name=f"dense{number}")(x))
         return x
 
     @nn.nowrap
-    def _convlstm(self, x: jax.Array) -> jax.Array:
+    def _convlstm(self, x: jax.Array, batch: ops.BatchContext | None) -> jax.Array:
         spec = self.spec
         if x.shape[-1] % spec.steps:
             raise InputError(
@@ -52,7 +52,8 @@ class StandardHead(nn.Module):
             tuple(dict.fromkeys(spec.kernel_sizes)),
             spec.peepholes,
             recurrent=spec.steps > 1,
-            policy=self.policy,
+            # Each of its weights meets every cell of a batch, which repays rounding them.
+            policy=self.policy.for_heads if batch is None else self.policy,
             name="convlstm",
         )(sequence)
 
@@ -63,7 +64,7 @@ class StandardHead(nn.Module):
         if self.spec.readout == "lstm":
             # The rows of the map, top to bottom. On 1 x 1 maps a ConvLSTM is a plain LSTM.
             rows = x.reshape(*x.shape[:2], 1, 1, -1)
-            x = ConvLSTM(self.spec.lstm, policy=self.policy, name="lstm")(rows)
+            x = ConvLSTM(self.spec.lstm, policy=self.policy.for_heads, name="lstm")(rows)
         return x.reshape(len(x), -1)
 
 

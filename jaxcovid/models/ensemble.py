@@ -112,7 +112,7 @@ def build_ensemble(recipe: settings.Recipe, task: Task, target: Target | None = 
     owners: dict[tuple[Trunk, str], str] = {}
     for name, spec in recipe.members.items():
         head_spec = recipe.head_of(name)
-        head = heads.build_head(head_spec, policy.for_heads)
+        head = heads.build_head(head_spec, policy)
         output = heads.Dense(len(task.classes), policy.for_heads)
         if spec.backbone:
             frozen, tuned = _cut(spec, recipe.data.size, policy)

@@ -39,9 +39,16 @@ def _product(x: jax.Array, weights: jax.Array) -> jax.Array:
     return _multiply(x.astype(weights.dtype), weights)
 
 
+def _forward(x: jax.Array, weights: jax.Array) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
+    # Kept as integers: a loop would widen all the bfloat16 that it has saved, at every turn.
+    bits = jax.lax.optimization_barrier(x.astype(weights.dtype).view(jnp.uint16))
+    return _product(x, weights), (bits, weights)
+
+
 def _backward(saved: tuple[jax.Array, jax.Array], dy: jax.Array) -> tuple[jax.Array, jax.Array]:
-    x, weights = saved
-    return in_own_loop(_multiply, dy.astype(x.dtype), weights.mT), weight_gradient(x, dy)
+    bits, weights = saved
+    dx = in_own_loop(_multiply, dy.astype(weights.dtype), weights.mT)
+    return dx, weight_gradient(bits.view(weights.dtype), dy)
 
 
-_product.defvjp(lambda x, w: (_product(x, w), (x.astype(w.dtype), w)), _backward)
+_product.defvjp(_forward, _backward)

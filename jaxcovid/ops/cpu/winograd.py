@@ -92,9 +92,26 @@ def _by_tiles(x: jax.Array, kernel: jax.Array) -> jax.Array:
     x = _transform_axis(x, 3, across)
     batch, rows, columns, channels = x.shape[2:]
     products = product(x.reshape(across * down, -1, channels), jax.lax.collapse(kernel, 0, 3))
+    return _outputs(products, (across, down, batch, rows, columns))
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(1,))
+def _outputs(products: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    across, down, batch, rows, columns = shape
     y = _both_axes([transforms(count).outputs for count in (across, down)], products)
     y = y.reshape(TILES[across], TILES[down], batch, rows, columns, -1).transpose(2, 3, 1, 4, 0, 5)
     return y.reshape(batch, rows * TILES[down], columns * TILES[across], -1)
+
+
+def _spread(shape: tuple[int, ...], _: None, dy: jax.Array) -> tuple[jax.Array]:
+    """Elementwise, so that rounding to bfloat16 joins the last pass."""
+    for axis, count in ((1, shape[1]), (3, shape[0])):
+        parts = shifts(jax.lax.optimization_barrier(dy), axis, TILES[count], TILES[count])
+        dy = _mix(transforms(count).outputs.T, parts)
+    return (dy.reshape(shape[0] * shape[1], -1, dy.shape[-1]),)
+
+
+_outputs.defvjp(lambda products, shape: (_outputs(products, shape), None), _spread)
 
 
 def _both_axes(matrices: list[np.ndarray], x: jax.Array) -> jax.Array:
@@ -107,9 +124,12 @@ def _both_axes(matrices: list[np.ndarray], x: jax.Array) -> jax.Array:
 
 def _transform_axis(x: jax.Array, axis: int, products: int) -> jax.Array:
     """Cut `axis` into overlapping tiles and transform each, along a new leading axis."""
-    parts = shifts(x, axis, products, TILES[products])
+    return _mix(transforms(products).inputs, shifts(x, axis, products, TILES[products]))
+
+
+def _mix(matrix: np.ndarray, parts: list[jax.Array]) -> jax.Array:
     terms = [
         [part * float(weight) for weight, part in zip(row, parts, strict=True) if weight]
-        for row in transforms(products).inputs
+        for row in matrix
     ]
     return jnp.stack([total(row) for row in terms])
