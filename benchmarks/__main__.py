@@ -7,7 +7,7 @@ import argparse
 import contextlib
 from pathlib import Path
 
-from benchmarks import fusion, interfaces, jobs, networks
+from benchmarks import fusion, interfaces, jobs, networks, systems
 from benchmarks.harness import OutOfTimeError, Session
 
 PARTS = {
@@ -20,6 +20,7 @@ PARTS = {
     "copies": jobs.copies,
     "job": jobs.default_job,
     "paper": jobs.papers_job,
+    "systems": systems.systems,
     "scale": jobs.scale,
     "commands": interfaces.commands,
     "functions": interfaces.functions,

@@ -23,7 +23,7 @@ def selection(session):
 
 
 def default_job(session):
-    data = _data(session)
+    data = data_of(session)
     cases = [{"case": f"default recipe, {state}", **data} for state in ("cold", "warm")]
     predictions = [
         {"case": f"predict {count:,}, {state}", "predict": count, **data}
@@ -38,13 +38,13 @@ def default_job(session):
 
 def papers_job(session):
     case = {"case": "covidconvlstm, 50 epochs, extrapolated", "epochs": 50}
-    session.measure("jaxcovid", None, "pipelines.papers_job", [case | _data(session)], {})
-    session.measure("keras", "keras", "tensorflow_keras.papers_job", [case | _data(session)])
+    session.measure("jaxcovid", None, "pipelines.papers_job", [case | data_of(session)], {})
+    session.measure("keras", "keras", "tensorflow_keras.papers_job", [case | data_of(session)])
 
 
 def copies(session):
     cases = [
-        {"case": name, "count": 600, "extreme": extreme} | _data(session)
+        {"case": name, "count": 600, "extreme": extreme} | data_of(session)
         for name, extreme in (("crops of up to a tenth", False), ("of none or a tenth", True))
     ]
     session.measure("jaxcovid", None, "pipelines.crops", cases)
@@ -87,7 +87,7 @@ def scale(session):
     )
 
 
-def _data(session):
+def data_of(session):
     folder = session.options.data or session.options.out / "phantoms"
     if not folder.exists():
         from jaxcovid.data.phantoms import write_phantoms

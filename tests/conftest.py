@@ -5,7 +5,7 @@ import pytest
 
 import jaxcovid
 from jaxcovid import cli
-from jaxcovid.training.loop import Loop
+from jaxcovid.training import loop
 from tests.helpers import TINY, class_folders
 
 
@@ -50,8 +50,11 @@ def own_cache(tmp_path, monkeypatch):
 @pytest.fixture
 def fits(monkeypatch):
     """The names of the members that get trained."""
-    names, run = [], Loop.run
-    monkeypatch.setattr(
-        Loop, "run", lambda loop, *rest: names.append(loop.name) or run(loop, *rest)
-    )
+    names, train = [], loop.train
+
+    def noting(lanes, *rest):
+        names[:] = sorted([*names, *(lane.member.name for lane in lanes)])
+        train(lanes, *rest)
+
+    monkeypatch.setattr(loop, "train", noting)
     return names

@@ -15,11 +15,12 @@ from benchmarks.workers.protocol import CONVLSTM, timed
 from jaxcovid import backbones, heads, ops, settings
 from jaxcovid.models import Target
 from jaxcovid.models.networks import BACKBONE, Single
-from jaxcovid.models.starting_weights import initialise, nest
+from jaxcovid.models.starting_weights import Initialiser, nest
 from jaxcovid.runtime import devices, threads
 from jaxcovid.tasks import SingleLabel
 from jaxcovid.training import Batch
 from jaxcovid.training.gradients import fastest_gradients
+from jaxcovid.training.knobs import Knobs
 from jaxcovid.training.objectives import CrossEntropy
 from jaxcovid.training.optimisers import build_optimiser
 from jaxcovid.training.step import Shard, Step
@@ -108,7 +109,8 @@ def traffic(case):
         x,
     )
     step, batch = _step(network, recipe.train, ensemble.policy), _batch(x.shape[0])
-    state = jax.eval_shape(lambda x: step.start(network.init(jax.random.key(0), (x,)), batch), x)
+    variables = jax.eval_shape(network.init, jax.random.key(0), (x,))
+    state = jax.eval_shape(step.start, variables, batch, Knobs.of(recipe.train))
     program = jax.make_jaxpr(step.__call__, axis_env=[(devices.AXIS, 4)])(state, (x,), batch)
     sizes = {
         kind: sum(
@@ -147,7 +149,8 @@ def _network(backbone, spec, policy):
 
 def _step(network, spec, policy):
     gradients = functools.partial(fastest_gradients, policy)
-    return Step(network, CrossEntropy(), build_optimiser(spec, 1, {}), gradients=gradients)
+    optimiser = functools.partial(build_optimiser, spec, {})
+    return Step(network, CrossEntropy(), optimiser, gradients=gradients)
 
 
 def _batch(size):
@@ -159,8 +162,8 @@ def _time_steps(network, inputs, given, optimiser, policy):
     """Whole steps on one device. The rate is tiny, so that random weights stay finite."""
     spec = settings.Train(optimiser=optimiser, learning_rate=1e-9)
     step, batch = _step(network, spec, policy), _batch(len(inputs))
-    variables = initialise("benchmark", network, (inputs[:1],), given, 0)
-    state = devices.replicate(jax.jit(step.start)(variables, batch))
+    variables = Initialiser(network, (inputs[:1],), given)("benchmark", 0, given)
+    state = devices.replicate(jax.jit(step.start)(variables, batch, Knobs.of(spec)))
     del variables
     steps = 1 if jax.default_backend() == "cpu" else 8
     each = (np.arange(len(inputs), dtype=np.int32), batch)

@@ -72,6 +72,26 @@ def papers_job(case):
     }
 
 
+def system(case):
+    """One published system. Its run stays, with the report and each member's epochs."""
+    import jaxcovid
+    from jaxcovid.report.sheets import estimate
+
+    def train():
+        overrides = case["changes"] | {"train.pretrained": case["pretrained"]}
+        metrics = jaxcovid.train(case["data"], case["out"], case["case"], overrides=overrides)
+        members = {name: f"{own['accuracy']:.1%}" for name, own in metrics.members.items()}
+        border = f"{metrics.shortcuts['border']:.1%}"
+        return {
+            "accuracy": estimate(metrics),
+            "images": metrics.images,
+            "border": border,
+            **members,
+        }
+
+    return once(train)
+
+
 def scale(case):
     """One short member, so that reading, caching, splitting and reporting are what is timed."""
     write_images(SCRATCH / "data", case["count"], 256, "jpg")

@@ -13,6 +13,7 @@ import numpy as np
 from jaxcovid import ops
 from jaxcovid.backbones.layers import PREPARED, Layers, initial_value
 from jaxcovid.backbones.stages import Staged, Variables
+from jaxcovid.runtime.target import Target
 
 Blocks = Iterator[tuple[str, Callable[[Layers, jax.Array], jax.Array]]]
 
@@ -90,7 +91,7 @@ class Backbone(Staged):
 
     @nn.nowrap
     def prepare(self, variables: Variables, shape: tuple[int, ...]) -> Variables:
-        return _prepare(self, variables, shape)
+        return _preparer(self, shape)(variables)
 
     @nn.nowrap
     def _as_input(self, layers: Layers, x: jax.Array) -> jax.Array:
@@ -101,9 +102,13 @@ class Backbone(Staged):
 
 @functools.lru_cache(maxsize=64)
 def _shapes(module: Backbone) -> Variables:
-    return Staged.shapes(module, module.min_size)
+    images = jax.ShapeDtypeStruct((1, module.min_size, module.min_size), np.uint8)
+    return dict(jax.eval_shape(module.init, {}, images))
 
 
-@functools.partial(jax.jit, static_argnums=(0, 2))
-def _prepare(module: Backbone, variables: Variables, shape: tuple[int, ...]) -> Variables:
-    return dict(module.apply(variables, jnp.zeros(shape, jnp.uint8), mutable=PREPARED)[1])
+@functools.lru_cache(maxsize=64)
+def _preparer(module: Backbone, shape: tuple[int, ...]) -> Callable[[Variables], Variables]:
+    def prepare(variables: Variables) -> Variables:
+        return dict(module.apply(variables, jnp.zeros(shape, jnp.uint8), mutable=PREPARED)[1])
+
+    return Target.local().hasty(prepare)

@@ -155,10 +155,14 @@ class Layers:
         # `Module.param` traces the initialiser at every use, which triples the time to trace a net.
         module = self.module
         if module.is_initializing() and not module.has_variable(collection, name):
-            value = initial_value(
-                name, shape, lambda shape: jax.random.normal(module.make_rng("params"), shape)
-            )
-            module.put_variable(collection, name, jnp.asarray(value, jnp.float32))
+            if module.has_rng("params"):
+                value = initial_value(
+                    name, shape, lambda shape: jax.random.normal(module.make_rng("params"), shape)
+                )
+                value = jnp.asarray(value, jnp.float32)
+            else:  # only the shapes are wanted, and tracing the draws would double the time
+                value = jax.lax.full(shape, np.float32(0))
+            module.put_variable(collection, name, value)
         if not module.has_variable(collection, name):
             raise KeyError(f"the variables have no {collection}[{name!r}]")
         return module.get_variable(collection, name)

@@ -40,6 +40,8 @@ def run(arguments: Sequence[str]) -> int:
 def main() -> None:
     # Importing and tracing make millions of lasting objects, which the collector would keep revisiting.
     gc.set_threshold(200_000)
+    # The threads that feed the cores would otherwise wait 5 ms at a time for one that is tracing.
+    sys.setswitchinterval(0.0005)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     status = run(sys.argv[1:])

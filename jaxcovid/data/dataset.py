@@ -3,6 +3,9 @@
 import collections
 import dataclasses
 import functools
+import hashlib
+import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -43,6 +46,10 @@ class Dataset:
     @functools.cached_property
     def labels(self) -> np.ndarray:
         return self.task.encode(example.label for example in self.examples)
+
+    @functools.cached_property
+    def order(self) -> np.ndarray:
+        return mixed_order(self.examples)
 
     @property
     def classes(self) -> list[str]:
@@ -101,6 +108,16 @@ class Dataset:
             copies=np.unique(self.copies[~dropped], return_inverse=True)[1],
             left_out=self.left_out + gone,
         )
+
+
+def mixed_order(examples: Sequence[Example]) -> np.ndarray:
+    """A random-looking order that any subset inherits.
+
+    Hosts take consecutive parts of it, to read and later to train on, so each keeps to nearly the
+    same images throughout.
+    """
+    names = (f"{e.label}/{os.path.basename(e.path)}".encode(errors="replace") for e in examples)
+    return np.argsort([hashlib.sha256(name).hexdigest() for name in names], kind="stable")
 
 
 def assemble(

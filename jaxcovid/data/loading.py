@@ -2,7 +2,6 @@
 
 import collections
 import dataclasses
-import hashlib
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,7 +11,7 @@ import numpy as np
 
 from jaxcovid import settings
 from jaxcovid.data import splits
-from jaxcovid.data.dataset import Dataset, assemble
+from jaxcovid.data.dataset import Dataset, assemble, mixed_order
 from jaxcovid.data.labelling import read_labelled
 from jaxcovid.data.manifest import SPLITS, TEST, Example
 from jaxcovid.data.pixels import PixelCache
@@ -40,6 +39,9 @@ class SplitData:
 
     def labels(self, split: str) -> np.ndarray:
         return self.dataset.labels[self.rows(split)]
+
+    def groups(self, split: str, spec: settings.Data) -> np.ndarray:
+        return self.dataset.groups(spec.keep_copies_together)[self.rows(split)]
 
     def examples(self) -> list[Example]:
         pairs = zip(self.dataset.examples, self.splits, strict=True)
@@ -75,16 +77,6 @@ def as_list(data: Data) -> Sequence[str | Path]:
     return [data] if isinstance(data, str | os.PathLike) else data
 
 
-def mixed_order(examples: Sequence[Example]) -> np.ndarray:
-    """A random-looking order that any subset inherits.
-
-    Hosts take consecutive parts of it, to read and later to train on, so each keeps to nearly the
-    same images throughout.
-    """
-    names = (f"{e.label}/{os.path.basename(e.path)}".encode(errors="replace") for e in examples)
-    return np.argsort([hashlib.sha256(name).hexdigest() for name in names], kind="stable")
-
-
 def require_readable(dataset: Dataset, skip: bool, remedy: str) -> None:
     count = len(dataset.unreadable)
     if count and (not skip or not len(dataset)):
@@ -104,7 +96,7 @@ def split_dataset(dataset: Dataset, recipe: settings.Recipe) -> SplitData:
         dataset.column("split"),
         validation=spec.validation,
         test=spec.test,
-        seed=recipe.seed,
+        seed=spec.seed,
     )
     dataset.warnings.extend(_findings(dataset))
     if (leaked := assigned == splits.LEAKED).any():

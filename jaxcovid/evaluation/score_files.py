@@ -58,15 +58,18 @@ class ScoreFile:
 def write_member_scores(
     folder: Path, dataset: Dataset, rows: np.ndarray, scores: Mapping[str, np.ndarray]
 ) -> None:
-    """With the columns by which `fuse` keeps a patient's images, and copies, together."""
+    for name, own in scores.items():
+        write_scores(folder / f"{name}.csv", dataset, rows, ties(dataset, rows), own)
+
+
+def ties(dataset: Dataset, rows: np.ndarray) -> dict[str, np.ndarray]:
+    """The columns by which `fuse` and `compare` keep a patient's images, and copies, together."""
     copies = dataset.copies[rows]
-    ties = {
+    columns = {
         "patient": dataset.column("patient")[rows],
         "copy_group": np.where(np.bincount(copies)[copies] > 1, copies.astype(str), ""),
     }
-    ties = {name: column for name, column in ties.items() if any(column)}
-    for name, own in scores.items():
-        write_scores(folder / f"{name}.csv", dataset, rows, ties, own)
+    return {name: column for name, column in columns.items() if any(column)}
 
 
 def write_scores(

@@ -10,8 +10,7 @@ from jaxcovid.evaluation import uncertainty
 from jaxcovid.tasks import Task, metrics
 
 if TYPE_CHECKING:
-    from jaxcovid.inference.fusing import Scores
-    from jaxcovid.inference.model import Model
+    from jaxcovid.inference.fusing import Fuser, Scores
 
 Json = dict[str, Any]
 SIGNIFICANT = 0.05
@@ -40,10 +39,9 @@ class Outcome:
 
     @classmethod
     def of(
-        cls, model: "Model", scores: "Scores", labels: np.ndarray, groups: np.ndarray
+        cls, task: Task, fuser: "Fuser", scores: "Scores", labels: np.ndarray, groups: np.ndarray
     ) -> "Outcome":
         """From the members' calibrated scores."""
-        task, fuser = model.ensemble.task, model.fuser
         members = {name: task.decide(own) for name, own in scores.items()}
         sole = fuser.members[0] if len(fuser.members) == 1 else ""
         rules = fuser.decisions(scores, task)

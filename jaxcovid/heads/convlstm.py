@@ -58,7 +58,9 @@ class ConvLSTM(nn.Module):
         bias = self.param(f"bias_{size}", lambda _: 1.0 * (jnp.arange(gates * width) >= 3 * width))
         if self.recurrent:
             shape = (size, size, width, 4 * width)
-            recurrence = self.param(f"hidden_kernel_{size}", nn.initializers.glorot_uniform(), shape)
+            recurrence = self.param(
+                f"hidden_kernel_{size}", nn.initializers.glorot_uniform(), shape
+            )
             peep = self.peepholes and self.param(
                 f"peepholes_{size}", nn.initializers.zeros, (3, width)
             )

@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxcovid import fusion, settings
 from jaxcovid.errors import InputError
+from jaxcovid.runtime import threads
 from jaxcovid.tasks import Task, calibration
 
 Scores = Mapping[str, np.ndarray]
@@ -37,13 +38,16 @@ class Fuser:
         members = list(recipe.fused_members)
         evidence = calibration.Evidence(labels, groups, recipe.fusion.prevalence == "equal")
         fits = {name: calibration.fit_member(own, evidence) for name, own in scores.items()}
-        stacked, parameters = _stack(_calibrated(scores, fits), members), {}
-        for name in recipe.rules:
+        stacked = _stack(_calibrated(scores, fits), members)
+
+        def fit_rule(name: str) -> tuple[str, dict[str, Any]]:
             try:
                 fitted = fusion.RULES[name].fitted(stacked, labels)
             except fusion.TooLargeError as error:
                 raise InputError(f"The rule {name} cannot be fitted: {error}.") from error
-            parameters[name] = {key: value.tolist() for key, value in fitted.items()}
+            return name, {key: value.tolist() for key, value in fitted.items()}
+
+        parameters = dict(threads.map_ahead(fit_rule, recipe.rules, threads.core_count()))
         fused = _fuse(recipe.fusion.rule, parameters, stacked)
         return cls(members, parameters, calibration.fit_power(fused, evidence), fits)
 

@@ -24,6 +24,8 @@ from jaxcovid.models.ensemble import Ensemble
 from jaxcovid.runtime import devices, progress
 
 Image = str | Path | np.ndarray
+# Up to this many, compiling for Grad-CAM takes longer than its work.
+FEW_MAPS = 16
 
 
 @dataclass(frozen=True)
@@ -138,10 +140,15 @@ class Model:
         return self.fuser.calibrated(scores)
 
     def maps(
-        self, take: TakePixels, targets: np.ndarray
+        self, take: TakePixels, targets: np.ndarray, *, once: bool = False
     ) -> Iterator[tuple[int, np.ndarray, dict[str, np.ndarray]]]:
-        """Yield each image's row, pixels and Grad-CAM maps for its target class."""
-        batches = self._explainer.batches(
+        """Yield each image's row, pixels and Grad-CAM maps for its target class.
+
+        Args:
+            once: No other maps will be asked for.
+        """
+        few = once and len(targets) <= FEW_MAPS
+        batches = (self._explaining(few=True) if few else self._explainer).batches(
             self._prepared, lambda rows: (take(rows), targets[rows]), np.arange(len(targets))
         )
         for rows, (pixels, maps) in batches:
@@ -162,9 +169,12 @@ class Model:
 
     @functools.cached_property
     def _explainer(self) -> devices.Inference:
+        return self._explaining(few=False)
+
+    def _explaining(self, few: bool) -> devices.Inference:
         maps = functools.partial(gradcam.ensemble_maps, self.ensemble, self.fuser.members)
         return devices.Inference(
-            lambda own, batch: (batch[0], maps(own, batch)), self.ensemble.policy.hardware
+            lambda own, batch: (batch[0], maps(own, batch)), self.ensemble.policy.hardware, few=few
         )
 
 
@@ -185,7 +195,7 @@ def finish(
     seen = dataset.facts["signature"][data.splits != TEST]
     model = Model(ensemble, whole, Fuser([], {}, 1.0), seen, {})
     scores = scores or model.score(lambda some: dataset.fetch(rows[some]), len(rows))
-    groups = dataset.groups(recipe.data.keep_copies_together)[rows]
+    groups = data.groups(VALIDATION, recipe.data)
     return replace(model, fuser=Fuser.fit(recipe, scores, dataset.labels[rows], groups))
 
 

@@ -125,7 +125,8 @@ def _read(folder: Path) -> Model:
 
 
 def _from_format_1(description: dict[str, Any]) -> dict[str, Any]:
-    """It has no digests, and its `xception` is today's `legacy_xception`."""
+    """It has no digests and one seed for all, and its `xception` is today's `legacy_xception`."""
+    description["recipe"]["data"]["seed"] = description["recipe"]["seed"]
     for member in description["recipe"]["members"].values():
         if member["backbone"] == "xception":
             member["backbone"] = "legacy_xception"

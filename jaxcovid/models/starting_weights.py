@@ -2,17 +2,25 @@
 
 import dataclasses
 import zlib
+from typing import Any
 
 import jax
 import numpy as np
+import optax
 
 from jaxcovid import backbones, settings
 from jaxcovid.backbones import Variables
 from jaxcovid.errors import InputError
 from jaxcovid.models.ensemble import Ensemble, build_ensemble, is_pretrained
 from jaxcovid.models.networks import Network
+from jaxcovid.runtime import threads
 from jaxcovid.runtime.target import Target
 from jaxcovid.tasks import Task
+
+# From this many on, drawing them repays an optimised program.
+MANY_WEIGHTS = 4_000_000
+
+Loaded = dict[tuple[Any, ...], Variables]
 
 
 def build_model(recipe: settings.Recipe, task: Task, target: Target | None = None) -> Ensemble:
@@ -24,19 +32,24 @@ def build_model(recipe: settings.Recipe, task: Task, target: Target | None = Non
     return dataclasses.replace(build_ensemble(recipe, task, target), weights=load_backbones(recipe))
 
 
-def load_backbones(recipe: settings.Recipe) -> dict[str, Variables]:
-    """Each member's backbone, up to its stage. Members that name the same one share it."""
-    loaded: dict[tuple[str, str, str], Variables] = {}
+def load_backbones(recipe: settings.Recipe, loaded: Loaded | None = None) -> dict[str, Variables]:
+    """Each member's backbone, up to its stage. Members that name the same one share it.
+
+    Args:
+        loaded: One dictionary for several calls lets their members share too.
+    """
+    loaded = {} if loaded is None else loaded
     result = {}
     for name, spec in recipe.members.items():
         if not spec.backbone:
             continue
-        key = (spec.backbone, spec.stage, spec.weights)
+        seed = None if is_pretrained(spec, recipe) else recipe.seed
+        key = (spec.backbone, spec.stage, spec.weights, recipe.data.size, seed)
         if key not in loaded:
             try:
                 _, loaded[key] = backbones.load(
                     spec.backbone,
-                    is_pretrained(spec, recipe),
+                    seed is None,
                     weights=spec.weights or None,
                     stage=spec.stage or None,
                     seed=recipe.seed,
@@ -57,20 +70,23 @@ def nest(children: dict[str, Variables]) -> Variables:
     }
 
 
-def initialise(
-    name: str, network: Network, inputs: tuple[np.ndarray, ...], given: Variables, seed: int
-) -> Variables:
-    """Seeded variables for a network, with those in `given` taken as they are."""
+class Initialiser:
+    """Seeded variables for a network that reads inputs like these, by one program for all seeds."""
 
-    def fresh(key: jax.Array, inputs: tuple[jax.Array, ...], given: Variables) -> Variables:
-        return _overlay(dict(network.init(key, inputs)), given)
+    def __init__(self, network: Network, inputs: Any, given: Variables) -> None:
+        def fresh(seed: jax.Array, name: jax.Array, given: Variables) -> Variables:
+            key = jax.random.fold_in(jax.random.key(seed), name)
+            return _overlay(dict(network.init(key, optax.tree.zeros_like(inputs))), given)
 
-    # By name, so that adding a member changes no other.
-    key = jax.random.fold_in(jax.random.key(seed), zlib.crc32(name.encode()))
-    # It runs once, so compiling it well costs more than it saves.
-    return jax.jit(fresh, compiler_options={"xla_backend_optimization_level": 1})(
-        key, inputs, given
-    )
+        self.shapes = jax.eval_shape(fresh, np.uint32(0), np.uint32(0), given)
+        drawn = optax.tree.size(self.shapes) - optax.tree.size(given)
+        compiled = jax.jit(fresh) if drawn > MANY_WEIGHTS else Target.local().hasty(fresh)
+        self._fresh = threads.first_call_alone(compiled)
+
+    def __call__(self, name: str, seed: int, given: Variables) -> Variables:
+        """Those in `given` are taken as they are."""
+        # By name, so that adding a member changes no other.
+        return self._fresh(np.uint32(seed), np.uint32(zlib.crc32(name.encode())), given)
 
 
 def _overlay(tree: Variables, given: Variables) -> Variables:

@@ -74,17 +74,18 @@ def evaluate(
 
     rows = np.arange(len(dataset))
     scores = model.score(dataset.pixels, len(dataset))
-    scored = results.Scored(model, dataset, rows, Outcome.of(model, scores, dataset.labels, groups))
-    metrics = scored.metrics()
-    metrics |= {
+    outcome = Outcome.of(dataset.task, model.fuser, scores, dataset.labels, groups)
+    scored = results.Scored(model, dataset, rows, outcome)
+    more = {
         "seen_in_training": int(seen.sum()),
         "of_seen_patients": int((known & ~seen).sum()),
         "seen_left_out": not keep_seen,
         "unreadable": len(dataset.unreadable),
         "own_test": model.record,
     }
-    if folder is not None:
-        with folder.publishing() as draft:
-            write_member_scores(draft / "scores", dataset, rows, scores)
-            scored.write(draft, metrics)
+    if folder is None:
+        return results.Metrics(scored.metrics() | more)
+    with folder.publishing() as draft, scored.writing(draft) as metrics:
+        metrics |= more
+        write_member_scores(draft / "scores", dataset, rows, scores)
     return metrics

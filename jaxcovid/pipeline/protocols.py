@@ -1,11 +1,11 @@
-"""Training and fusing on one split, and the protocols that repeat it on others."""
+"""The protocols that repeat a training on other splits: folds, or one for each source."""
 
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import numpy as np
 
-from jaxcovid import settings, training
+from jaxcovid import settings
 from jaxcovid.data import splits
 from jaxcovid.data.dataset import Dataset
 from jaxcovid.data.loading import SplitData
@@ -13,12 +13,9 @@ from jaxcovid.data.manifest import SPLITS, TEST, TRAIN, VALIDATION, LeftOut
 from jaxcovid.errors import InputError
 from jaxcovid.evaluation import summary
 from jaxcovid.fusion.folds import assign_folds
-from jaxcovid.inference.model import Model, finish
-from jaxcovid.models import Ensemble
+from jaxcovid.inference.fusing import Fuser, Scores
 from jaxcovid.runtime import storage
 from jaxcovid.runtime.progress import log
-from jaxcovid.training.features import Features
-from jaxcovid.training.loop import Folders
 
 UNSEEN, UNUSED = "unseen", "unused"
 REASONS = {
@@ -37,76 +34,75 @@ COUNTED = {
 }
 
 
-class Fitted(NamedTuple):
-    model: Model
-    trained: training.Trained
-    outcome: summary.Outcome
-
-
-def fit_split(ensemble: Ensemble, data: SplitData, features: Features, folders: Folders) -> Fitted:
-    """Train on one split's training rows, fuse on its validation rows, and score its test rows."""
-    trained = training.fit(ensemble, data, features=features, folders=folders)
-    model = finish(ensemble, data, trained.variables, trained.scores[VALIDATION])
-    groups = data.dataset.groups(ensemble.recipe.data.keep_copies_together)[data.rows(TEST)]
-    scores = model.fuser.calibrated(trained.scores[TEST])
-    return Fitted(model, trained, summary.Outcome.of(model, scores, data.labels(TEST), groups))
-
-
-def require_possible(dataset: Dataset, recipe: settings.Recipe) -> None:
-    if recipe.evaluation.protocol == "sources" and len(set(dataset.column("source"))) < 2:
+def plan_rounds(dataset: Dataset, recipe: settings.Recipe) -> dict[str, SplitData]:
+    """The splits of the recipe's protocol, by the name of what each holds out."""
+    protocol, labels, rounds = recipe.evaluation.protocol, dataset.labels, {}
+    if protocol == "sources" and len(set(dataset.column("source"))) < 2:
         raise InputError(
             "Leaving a source out needs two or more. Give several DATA, or a source column."
         )
-    if recipe.evaluation.protocol == "folds":
-        for name, assigned in _rounds(dataset, recipe):
-            if not {TRAIN, VALIDATION, TEST} <= set(assigned):
-                raise InputError(f"There are too few images for {name}. Lower evaluation.folds.")
-
-
-def run_protocol(
-    ensemble: Ensemble, dataset: Dataset, features: Features, folders: Folders
-) -> tuple[dict[str, Any], list[LeftOut]]:
-    """The metrics of the recipe's extra protocol, and the images that its rounds could not use.
-
-    Every round reuses the cached features.
-    """
-    protocol, labels = ensemble.recipe.evaluation.protocol, dataset.labels
-    rounds, outcomes, left_out = {}, [], []
-    for name, assigned in _rounds(dataset, ensemble.recipe):
+    for name, assigned in _rounds(dataset, recipe):
+        if protocol == "folds" and not set(SPLITS) <= set(assigned):
+            raise InputError(f"There are too few images for {name}. Use fewer folds.")
         known = np.unique(labels[assigned == TRAIN])
         # A class that only the held-out part has cannot be learned, and says nothing of transfer.
         assigned[(assigned == TEST) & ~np.isin(labels, known)] = UNSEEN
         if len(known) < 2 or not {VALIDATION, TEST} <= set(assigned):
             log.warning("Holding out %s leaves nothing to learn or to test.", name)
             assigned[np.isin(assigned, SPLITS)] = UNUSED
-        counts = {key: int((assigned == split).sum()) for split, key in COUNTED.items()}
-        rounds[name] = {"accuracy": None, **counts}
+        rounds[name] = SplitData(dataset, assigned)
+    return rounds
+
+
+def folder_of(recipe: settings.Recipe, name: str) -> str:
+    return f"_{recipe.evaluation.protocol}-{storage.digest(name)[:8]}"
+
+
+def fuse(recipe: settings.Recipe, data: SplitData, scores: Mapping[str, Scores]) -> Fuser:
+    """Fitted on a split's validation rows, from the networks' own scores by split."""
+    groups = data.groups(VALIDATION, recipe.data)
+    return Fuser.fit(recipe, scores[VALIDATION], data.labels(VALIDATION), groups)
+
+
+def outcome_of(
+    recipe: settings.Recipe, data: SplitData, scores: Mapping[str, Scores], fuser: Fuser
+) -> summary.Outcome:
+    """On a split's test rows."""
+    calibrated, groups = fuser.calibrated(scores[TEST]), data.groups(TEST, recipe.data)
+    return summary.Outcome.of(data.task, fuser, calibrated, data.labels(TEST), groups)
+
+
+def summarise_rounds(
+    recipe: settings.Recipe,
+    rounds: Mapping[str, SplitData],
+    scores: Mapping[str, Mapping[str, Scores]],
+) -> tuple[dict[str, Any], list[LeftOut]]:
+    """The metrics of the recipe's extra protocol, and the images that its rounds could not use."""
+    protocol, results, outcomes, left_out = recipe.evaluation.protocol, {}, [], []
+    for name, data in rounds.items():
+        counts = {key: len(data.rows(split)) for split, key in COUNTED.items()}
+        results[name] = {"accuracy": None, **counts}
         left_out += [
-            LeftOut(example.path, f"holding out {name}: {REASONS[split]}")
-            for example, split in zip(dataset.examples, assigned, strict=True)
-            if split in REASONS
+            LeftOut(example.path, f"holding out {name}: {REASONS[example.split]}")
+            for example in data.examples()
+            if example.split in REASONS
         ]
-        if not counts["images"]:
-            continue
-        log.info("Holding out %s.", name)
-        place = f"_{protocol}-{storage.digest(name)[:8]}"
-        outcome = fit_split(
-            ensemble, SplitData(dataset, assigned), features, folders.below(place)
-        ).outcome
-        outcomes.append(outcome)
-        whole = summary.by_source(outcome, np.full(len(outcome.labels), name, object))[name]
-        rounds[name] |= whole | summary.compare(outcome)
+        if name in scores:
+            outcome = outcome_of(recipe, data, scores[name], fuse(recipe, data, scores[name]))
+            outcomes.append(outcome)
+            whole = summary.by_source(outcome, np.full(len(outcome.labels), name, object))[name]
+            results[name] |= whole | summary.compare(outcome)
     if protocol == "holdout":
         return {}, []
-    pooled = summary.summarise(_pool(outcomes), ensemble.recipe.seed) if protocol == "folds" else {}
-    return {"protocol": {"name": protocol, "rounds": rounds, "pooled": pooled}}, left_out
+    pooled = summary.summarise(_pool(outcomes), recipe.seed) if protocol == "folds" else {}
+    return {"protocol": {"name": protocol, "rounds": results, "pooled": pooled}}, left_out
 
 
 def _rounds(dataset: Dataset, recipe: settings.Recipe) -> Iterator[tuple[str, np.ndarray]]:
     spec, groups = recipe.evaluation, dataset.groups(recipe.data.keep_copies_together)
-    held_out = {}
+    held_out, seed = {}, recipe.data.seed
     if spec.protocol == "folds":
-        fold = assign_folds(dataset.labels, groups, spec.folds, recipe.seed)
+        fold = assign_folds(dataset.labels, groups, spec.folds, seed)
         held_out = {f"fold {number + 1}": fold == number for number in range(spec.folds)}
     elif spec.protocol == "sources":
         sources = dataset.column("source")
@@ -114,10 +110,7 @@ def _rounds(dataset: Dataset, recipe: settings.Recipe) -> Iterator[tuple[str, np
     for name, rows in held_out.items():
         given = np.where(rows, TEST, TRAIN).tolist()
         fractions = {"validation": recipe.data.validation, "test": 0.0}
-        yield (
-            name,
-            splits.assign_splits(dataset.labels, groups, given, **fractions, seed=recipe.seed),
-        )
+        yield name, splits.assign_splits(dataset.labels, groups, given, **fractions, seed=seed)
 
 
 def _pool(outcomes: list[summary.Outcome]) -> summary.Outcome:

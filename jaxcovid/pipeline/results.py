@@ -1,5 +1,7 @@
 """What `train` and `evaluate` return, and the files that they write for it."""
 
+import contextlib
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -53,10 +55,24 @@ class Scored:
         result["notice"] = NOTICE
         return result
 
-    def write(self, folder: Path, metrics: Metrics) -> None:
+    @contextlib.contextmanager
+    def writing(self, folder: Path) -> Iterator[Metrics]:
+        """Yields the metrics, to add to, and then writes them, the predictions and the report."""
+        # Grad-CAM runs beside all the rest.
+        with threads.in_background(lambda _: self._cases()) as cases:
+            metrics = self.metrics()
+            yield metrics
+            self._write_tables(folder, metrics)
+            from jaxcovid.report import figures, page
+
+            charts = list(figures.charts(metrics, self.outcome))
+            page.write_report(folder, metrics, charts, cases.result(), to_toml(self.model.recipe))
+
+    def _write_tables(self, folder: Path, metrics: Metrics) -> None:
         outcome = self.outcome
         assert outcome.probabilities is not None
         called = {"prediction": np.array(outcome.task.names(outcome.predicted), object)}
+        called |= score_files.ties(self.dataset, self.rows)
         score_files.write_scores(
             folder / "predictions.csv", self.dataset, self.rows, called, outcome.probabilities
         )
@@ -64,12 +80,6 @@ class Scored:
             folder / "left_out.csv", [*self.dataset.unreadable, *self.dataset.left_out]
         )
         storage.write_json(folder / "metrics.json", metrics)
-        # Grad-CAM compiles while the charts are drawn.
-        with threads.in_background(lambda _: self._cases()) as cases:
-            from jaxcovid.report import figures, page
-
-            charts = list(figures.charts(metrics, outcome))
-            page.write_report(folder, metrics, charts, cases.result(), to_toml(self.model.recipe))
 
     def _cases(self) -> list[Case]:
         outcome, paths = self.outcome, self.dataset.column("path")[self.rows]
@@ -78,7 +88,7 @@ class Scored:
         errors = [row for row in np.argsort(-confidence, kind="stable") if wrong[row]]
         shown = np.array([*_typical(outcome), *errors[:WORST_ERRORS]], int)
         images = self.dataset.fetch(self.rows[shown])
-        maps = self.model.maps(lambda rows: images[rows], outcome.predicted[shown])
+        maps = self.model.maps(lambda rows: images[rows], outcome.predicted[shown], once=True)
         return [
             Case(
                 Path(paths[row]).name,

@@ -39,11 +39,13 @@ class State:
         identity: That of the work in `checkpoints/`. Empty where it is not known.
         next: That of the run that is to overwrite it, if one has begun.
         token: Tells this run's `checkpoints/` from another's, where that is a link.
+        one_seed: It began in format 1, where `seed` also chose the split.
     """
 
     identity: Identity = dataclasses.field(default_factory=dict)
     next: Identity = dataclasses.field(default_factory=dict)
     token: str = dataclasses.field(default_factory=lambda: uuid.uuid4().hex)
+    one_seed: bool = False
     format: int = FORMAT
 
 
@@ -95,6 +97,12 @@ class RunFolder:
         finally:
             lock.release()
 
+    def continuing(self, recipe: settings.Recipe) -> settings.Recipe:
+        """The recipe as the run in this folder understood it."""
+        if self.overwrite or recipe.data.seed or not self._state().one_seed:
+            return recipe
+        return dataclasses.replace(recipe, data=dataclasses.replace(recipe.data, seed=recipe.seed))
+
     def check(self, identity: Identity) -> None:
         """Refuse a folder whose work came from other settings or data. Members may be added."""
         old = self._state().identity
@@ -135,7 +143,8 @@ class RunFolder:
         beside = self.overwrite and self._has_work() and not resumes
         if not beside:
             member_work.discard(self.work(), _members(identity) - _members(state.identity))
-            self._write(dataclasses.replace(state, identity=identity))
+            one_seed = state.one_seed and identity["seed"] == identity["data.seed"]
+            self._write(dataclasses.replace(state, identity=identity, one_seed=one_seed))
         elif identity != state.next:
             member_work.discard(self.work(beside), _members(identity) | _members(state.next))
             self._write(dataclasses.replace(state, next=identity))
@@ -190,7 +199,7 @@ class RunFolder:
             content = storage.read_json(self.path / STATE)
             if content["format"] > FORMAT and "identity" in content:
                 raise InputError(f"{self.path} is a run of a newer format. Upgrade jaxcovid.")
-            state = State(**content)
+            state = State(**{"one_seed": content["format"] == 1} | content)
             known = all(not own or own["images"] for own in (state.identity, state.next))
             return state if known else State()
         except InputError:

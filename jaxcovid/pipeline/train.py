@@ -1,19 +1,22 @@
 """The main job: files to a trained, fused and evaluated model."""
 
 import dataclasses
+import importlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from jaxcovid import settings
 from jaxcovid.data import loading, manifest
-from jaxcovid.data.manifest import SPLITS, TEST
+from jaxcovid.data.manifest import SPLITS, TEST, VALIDATION
 from jaxcovid.evaluation.score_files import write_member_scores
 from jaxcovid.evaluation.shortcuts import shortcut_baselines
 from jaxcovid.inference import model_files
 from jaxcovid.inference.fusing import require_rules
-from jaxcovid.models.ensemble import build_ensemble
+from jaxcovid.inference.model import finish
+from jaxcovid.models.ensemble import Ensemble, build_ensemble
 from jaxcovid.models.starting_weights import load_backbones
 from jaxcovid.pipeline import protocols, results, run_folder
 from jaxcovid.runtime import hosts, storage
@@ -22,8 +25,9 @@ from jaxcovid.runtime.progress import log
 from jaxcovid.settings import recipes
 from jaxcovid.settings.plugins import run_plugins
 from jaxcovid.tasks import SingleLabel
-from jaxcovid.training import member_work
+from jaxcovid.training import fitting
 from jaxcovid.training.features import Features, weights_digest
+from jaxcovid.training.knobs import Knobs
 from jaxcovid.training.objectives import build_objective
 from jaxcovid.training.optimisers import build_optimiser
 
@@ -52,22 +56,18 @@ def train(
         overwrite: Replace the run in `out`, once the new one is whole.
     """
     spec = recipes.load_recipe(recipe, overrides, classes)
-    run_plugins(spec.plugins)
-    # A mistake in the recipe should cost no download and no decoding.
-    require_rules(spec.rules)
-    build_ensemble(spec, SingleLabel(()))
-    build_optimiser(spec.train, 1, {})
-    columns = build_objective(spec.train).columns()
+    columns = require_usable(spec)
     keep_compiled_programs()
     run = run_folder.RunFolder(Path(out).expanduser(), overwrite)
     with run.claimed():
+        spec = run.continuing(spec)
         weights = load_backbones(spec)
         identity = run_folder.identity_of(spec, {n: weights_digest(w) for n, w in weights.items()})
         hosts.on_leader(lambda: run.check(identity))
         split = loading.load_splits(data, spec)
         dataset = split.dataset
         loading.require_trainable(split)
-        protocols.require_possible(dataset, spec)
+        rounds = protocols.plan_rounds(dataset, spec)
         counts = ", ".join(f"{len(split.rows(name)):,} {name}" for name in SPLITS)
         log.info("%s images of %s: %s.", f"{len(dataset):,}", ", ".join(dataset.classes), counts)
         identity["images"] = storage.digest(
@@ -83,18 +83,24 @@ def train(
         beside = hosts.on_leader(lambda: run.begin(identity, describe))
         ensemble = dataclasses.replace(build_ensemble(spec, split.task), weights=weights)
         features, folders = Features(ensemble, dataset), run.work(beside)
-        waiting = (n for n in spec.members if not member_work.is_finished(folders.checkpoints / n))
-        with features.computing_ahead([t for n in waiting for t in ensemble.members[n].trunks]):
+        splits = {fitting.MAIN: (split, folders)} | {
+            name: (own, folders.below(protocols.folder_of(spec, name)))
+            for name, own in rounds.items()
+            if TEST in own.splits
+        }
+        with fitting.fitting(ensemble, splits, features) as trained:
             shortcuts = hosts.on_leader(lambda: shortcut_baselines(split))
-            fitted = protocols.fit_split(ensemble, split, features, folders)
-        protocol, unused = protocols.run_protocol(ensemble, dataset, features, folders)
+            importlib.import_module("jaxcovid.report.page")  # later, a core would wait for it
+        scores = {name: own.scores for name, own in trained.items()}
+        protocol, unused = protocols.summarise_rounds(spec, rounds, scores)
 
         def publish() -> results.Metrics:
             with run.results.publishing() as draft:
                 describe(draft)
                 if protocol:
                     manifest.write_left_out(draft / "protocol_left_out.csv", unused)
-                metrics = _write_results(draft, split, fitted, {"shortcuts": shortcuts, **protocol})
+                more = {"shortcuts": shortcuts, **protocol}
+                metrics = _write_results(draft, ensemble, split, trained[fitting.MAIN], more)
             if beside:
                 run.succeed()
             return metrics
@@ -102,19 +108,31 @@ def train(
         return results.Metrics(hosts.on_leader(publish))
 
 
+def require_usable(recipe: settings.Recipe) -> tuple[str, ...]:
+    """Find a recipe's mistakes before any download or decoding. Gives the columns that it reads."""
+    run_plugins(recipe.plugins)
+    require_rules(recipe.rules)
+    build_ensemble(recipe, SingleLabel(()))
+    build_optimiser(recipe.train, {}, Knobs.of(recipe.train))
+    return build_objective(recipe.train).columns()
+
+
 def _write_results(
-    folder: Path, split: loading.SplitData, fitted: protocols.Fitted, more: dict[str, Any]
+    folder: Path,
+    ensemble: Ensemble,
+    split: loading.SplitData,
+    trained: fitting.Trained,
+    more: dict[str, Any],
 ) -> results.Metrics:
-    model, trained, outcome = fitted
-    scored = results.Scored(model, split.dataset, split.rows(TEST), outcome)
-    metrics = scored.metrics()
-    metrics |= {"data": loading.census(split), "pretrained": model.recipe.train.pretrained}
-    metrics |= {"training": trained.epochs, **more}
-    recorded = ["images", "shortcuts", *RECORDED, *(f"{key}_interval" for key in RECORDED)]
-    model.record.update({key: metrics[key] for key in recorded})
-    model_files.write(model, folder / "model")
-    for name, own in trained.scores.items():
-        scores = model.fuser.calibrated(own)
-        write_member_scores(folder / "scores" / name, split.dataset, split.rows(name), scores)
-    scored.write(folder, metrics)
+    model = finish(ensemble, split, trained.variables, trained.scores[VALIDATION])
+    outcome = protocols.outcome_of(model.recipe, split, trained.scores, model.fuser)
+    with results.Scored(model, split.dataset, split.rows(TEST), outcome).writing(folder) as metrics:
+        metrics |= {"data": loading.census(split), "pretrained": model.recipe.train.pretrained}
+        metrics |= {"training": trained.epochs, **more}
+        recorded = ["images", "shortcuts", *RECORDED, *(f"{key}_interval" for key in RECORDED)]
+        model.record.update({key: metrics[key] for key in recorded})
+        model_files.write(model, folder / "model")
+        for name, own in trained.scores.items():
+            scores = model.fuser.calibrated(own)
+            write_member_scores(folder / "scores" / name, split.dataset, split.rows(name), scores)
     return metrics

@@ -36,11 +36,11 @@ def printable(text: str) -> str:
 
 
 @contextlib.contextmanager
-def bar(title: str, images: int) -> Iterator[Callable[..., None]]:
-    """Yields `advance(images, note="")`, and shows images/s and the time left."""
+def bar(title: str, total: int, unit: str = "images") -> Iterator[Callable[..., None]]:
+    """Yields `advance(count, note="")`, and shows the rate and the time left."""
     console, live, start = _console(), _bars(), time.monotonic()
     with _SHOWING:
-        task = live.add_task(printable(title), total=images, status="starting")
+        task = live.add_task(printable(title), total=total, status="starting")
         if log.isEnabledFor(logging.INFO) and console.is_terminal:
             live.start()
     done, last_line, last_note = 0, start, ""
@@ -49,12 +49,12 @@ def bar(title: str, images: int) -> Iterator[Callable[..., None]]:
         nonlocal done, last_line, last_note
         now, done, last_note = time.monotonic(), done + count, note or last_note
         rate = done / max(now - start, 1e-9)
-        minutes, seconds = divmod(round((images - done) / max(rate, 1e-9)), 60)
-        status = f"{rate:,.0f} images/s, {minutes}:{seconds:02} left  {last_note}".strip()
+        minutes, seconds = divmod(round((total - done) / max(rate, 1e-9)), 60)
+        status = f"{_per_second(rate, unit)}, {minutes}:{seconds:02} left  {last_note}".strip()
         live.update(task, completed=done, status=status)
         if not console.is_terminal and now - last_line > SECONDS_PER_LINE:
             last_line = now
-            log.info("%s: %.0f%%, %s", title, 100 * done / images, status)
+            log.info("%s: %.0f%%, %s", title, 100 * done / total, status)
 
     try:
         yield advance
@@ -65,8 +65,14 @@ def bar(title: str, images: int) -> Iterator[Callable[..., None]]:
                 live.live.stop()
     elapsed = time.monotonic() - start
     if done > 1:
-        summary = f"{done:,} images in {elapsed:.1f} s, {done / elapsed:,.0f} images/s  {last_note}"
+        summary = (
+            f"{done:,} {unit} in {elapsed:.1f} s, {_per_second(done / elapsed, unit)}  {last_note}"
+        )
         log.info("%s: %s", title, summary.strip())
+
+
+def _per_second(rate: float, unit: str) -> str:
+    return f"{rate:,.{0 if rate >= 10 else 2}f} {unit}/s"
 
 
 @functools.cache

@@ -45,6 +45,11 @@ class Target:
         """The batch that keeps it busy in inference."""
         return 8 if self.is_cpu else 128
 
+    @property
+    def images_in_bulk(self) -> int:
+        """The batch for a whole data set, where padding and waiting for the first do not matter."""
+        return 16 if self.is_cpu else 128
+
     def tune(self, function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
         """A jitted or pmapped function, compiled for all 512 bits of a CPU's vectors, not XLA's 256.
 
@@ -53,6 +58,18 @@ class Target:
         if not (self.is_cpu and self.bfloat16) or jax.process_count() > 1:
             return function
         return jax.jit(function, compiler_options={"xla_cpu_prefer_vector_width": 512}, **options)
+
+    def hasty(self, function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+        """Like `tune`, for a program that does too little to repay optimising it.
+
+        A CPU compiles it ten times sooner, and runs its elementwise work ten times slower.
+        """
+        if not self.is_cpu:
+            return jax.jit(function, **options)
+        least = {"xla_backend_optimization_level": 0, "xla_cpu_parallel_codegen_split_count": 1}
+        if jax.__version_info__ < (0, 11):  # later ones have only the emitters that compile slowly
+            least["xla_cpu_use_fusion_emitters"] = False
+        return jax.jit(function, compiler_options=least, **options)
 
 
 def cpu_features() -> dict[str, bool]:

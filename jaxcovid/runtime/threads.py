@@ -5,11 +5,15 @@ import contextlib
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from typing import Any, TypeVar
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+
+
+class UnwantedError(Exception):
+    """Ends a job whose result nobody waits for any more."""
 
 
 def core_count() -> int:
@@ -43,3 +47,47 @@ def map_ahead(
             yield pending.popleft().result()
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+@contextlib.contextmanager
+def spreading(
+    jobs: Iterable[tuple[Callable[[threading.Event], None], int]], workers: int, room: int
+) -> Iterator[None]:
+    """Run each `job(unwanted)` on a thread, in order, as far as their sizes fit the room together.
+
+    The block starts once the last job has, and ends with it. Any failure sets that event.
+    """
+    unwanted = threading.Event()
+    running: dict[Future[None], int] = {}
+
+    def await_one() -> None:
+        for future in wait(running, return_when=FIRST_COMPLETED).done:
+            del running[future]
+            future.result()
+
+    with ThreadPoolExecutor(workers) as pool:
+        try:
+            for job, size in jobs:
+                while running and (len(running) == workers or size + sum(running.values()) > room):
+                    await_one()
+                running[pool.submit(job, unwanted)] = size
+            yield
+            while running:
+                await_one()
+        finally:
+            unwanted.set()
+
+
+def first_call_alone(function: Callable[..., Result]) -> Callable[..., Result]:
+    """Other threads wait for the first call, which compiles, and would each compile for itself."""
+    lock, called = threading.Lock(), threading.Event()
+
+    def call(*arguments: Any) -> Result:
+        with lock:
+            if not called.is_set():
+                result = function(*arguments)
+                called.set()
+                return result
+        return function(*arguments)
+
+    return call

@@ -35,6 +35,7 @@ class Record:
 
 @dataclass(frozen=True)
 class Data(Record):
+    seed: int = bounded(0, ge=0, lt=2**31)
     size: int = bounded(224, ge=32, le=1024)
     validation: float = bounded(0.1, gt=0, lt=1)
     test: float = bounded(0.15, gt=0, lt=1)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import threading
 import time
 import zlib
 from collections.abc import Iterator
@@ -17,6 +18,9 @@ from jaxcovid.runtime.progress import log
 
 # The member's folder may hold files of the user's. This one within it is Orbax's alone.
 ORBAX = "orbax"
+# Orbax numbers a process's writes with one counter, so members on several threads take turns.
+_TURN = threading.RLock()
+_WRITING: list[Any] = []
 
 
 class Checkpoints:
@@ -34,8 +38,9 @@ class Checkpoints:
         """Every host calls this, and Orbax lets the leader write."""
         tree = jax.tree.map(np.array, tree)  # the next step is given these buffers to overwrite
         notes = {"notes": notes, "checksums": _checksums(tree)}
-        with self._explaining_failure():
-            self._orbax.save_async(step, tree, force=True, custom_metadata=notes)
+        with _TURN, self._explaining_failure():
+            _finish_writing()
+            _WRITING.append(self._orbax.save_async(step, tree, force=True, custom_metadata=notes))
         self._last_saved = time.monotonic()
 
     def restore(self, like: Any) -> tuple[Any, dict[str, Any]] | None:
@@ -43,8 +48,9 @@ class Checkpoints:
         if not hosts.on_leader(lambda: any(p.name.isdigit() for p in self.folder.glob("*"))):
             return None
         try:
-            tree = self._orbax.load(abstract_state=jax.tree.map(np.asarray, like))
-            saved = self._orbax.metadata().custom_metadata
+            with _TURN:
+                tree = self._orbax.load(abstract_state=jax.tree.map(np.asarray, like))
+                saved = self._orbax.metadata().custom_metadata
             whole = saved["checksums"] == _checksums(tree)
         except Exception:  # Orbax and TensorStore answer damage with errors of every kind
             whole = False
@@ -58,8 +64,11 @@ class Checkpoints:
     def close(self) -> None:
         """Finish the write in progress."""
         if orbax := vars(self).pop("_orbax", None):
-            with self._explaining_failure():
-                orbax.close()
+            with _TURN, self._explaining_failure():
+                try:
+                    _finish_writing()
+                finally:
+                    orbax.close()
 
     @functools.cached_property
     def _orbax(self) -> Any:
@@ -81,6 +90,11 @@ class Checkpoints:
                 f"Cannot write a checkpoint in {self.folder}: the disk is full. Free some space, "
                 "and the same command resumes."
             ) from error
+
+
+def _finish_writing() -> None:
+    if _WRITING:
+        _WRITING.pop().result()
 
 
 def _checksums(tree: Any) -> list[int]:

@@ -2,9 +2,8 @@
 
 import contextlib
 import functools
-import itertools
 import threading
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Generator, Sequence
 from typing import Any
 
 import jax
@@ -15,7 +14,7 @@ from jaxcovid.backbones import Variables
 from jaxcovid.data.cache import Store, content_key
 from jaxcovid.data.dataset import Dataset
 from jaxcovid.models.ensemble import Ensemble
-from jaxcovid.runtime import devices, progress, storage, threads
+from jaxcovid.runtime import devices, progress, storage
 
 
 class TrunkOutputs:
@@ -28,28 +27,43 @@ class TrunkOutputs:
         # With no frozen block the outputs are still images, which each step augments afresh.
         self.views = 1 + recipe.augment.views if trunk.backbone and recipe.augment.changes else 1
         self._is_identity = trunk.backbone is None and not trunk.enhancements
-        self._computing = threading.Lock()
+        self._compiling = threading.Lock()
 
-    def ensure(
-        self, rows: np.ndarray, view: int = 0, unwanted: threading.Event | None = None
-    ) -> None:
-        """Compute what the cache lacks of these rows, or as much of it as precedes `unwanted`."""
+    def ensure(self, rows: np.ndarray, view: int = 0) -> None:
+        """Compute what the cache lacks of these rows."""
         if self._is_identity:
             self.dataset.load(rows)
+        elif len(missing := self._missing(rows, view)):
+            self.dataset.load(missing)
+            with contextlib.closing(self._compute(missing, view)) as outputs:
+                self._store.add(outputs)
+
+    def compile_ahead(self) -> None:
+        """If there is much to compute, get the program ready, while the cores work on another's."""
+        if self._is_identity:
             return
-        keys = dict(zip(self._keys(rows, np.full(len(rows), view)), rows, strict=True))
-        stop = unwanted or threading.Event()
-        with self._computing:
-            missing = np.array([row for key, row in keys.items() if key not in self._store], int)
-            if len(missing) and not stop.is_set():
-                self.dataset.load(missing)
-                with contextlib.closing(self._compute(missing, view)) as outputs:
-                    self._store.add(itertools.takewhile(lambda _: not stop.is_set(), outputs))
+        count = self.target.images_in_bulk
+        if len(missing := self._missing(np.arange(len(self.dataset)), 0)) >= count:
+            with self._compiling:
+                inference, prepared = self._compiled
+            blank = np.zeros((count, *(self.recipe.data.size,) * 2), np.uint8)
+            inference(prepared, lambda _: (blank, None), missing[:count])
 
     def take(self, rows: np.ndarray, views: np.ndarray) -> np.ndarray:
         if self._is_identity:
             return self.dataset.pixels(rows)
         return self._store.take(self._keys(rows, views), "output")
+
+    def _missing(self, rows: np.ndarray, view: int) -> np.ndarray:
+        keys = dict(zip(self._keys(rows, np.full(len(rows), view)), rows, strict=True))
+        with self._compiling:
+            store = self._store
+        return np.array([row for key, row in keys.items() if key not in store], int)
+
+    @functools.cached_property
+    def _compiled(self) -> tuple[devices.Inference, Variables]:
+        prepared = self.trunk.prepare(self.variables, self.recipe.data.size)
+        return devices.Inference(self._outputs, self.target, self.target.images_in_bulk), prepared
 
     def _keys(self, rows: np.ndarray, views: np.ndarray) -> list[bytes]:
         return [
@@ -70,10 +84,9 @@ class TrunkOutputs:
 
         title = f"Features of {self.name}" + (f", view {view}" if view else "")
         with progress.bar(title, len(rows)) as advance:
-            prepared = self.trunk.prepare(self.variables, self.recipe.data.size)
-            for done, values in devices.Inference(self._outputs, self.target).batches(
-                prepared, take, rows
-            ):
+            with self._compiling:
+                inference, prepared = self._compiled
+            for done, values in inference.batches(prepared, take, rows):
                 advance(len(done))
                 keys = self._keys(done, np.full(len(done), view))
                 yield from ((key, (value,)) for key, value in zip(keys, values, strict=True))
@@ -81,7 +94,7 @@ class TrunkOutputs:
     @functools.cached_property
     def _view_name(self) -> bytes:
         seeds = jax.ShapeDtypeStruct((1,), np.uint32)
-        return storage.digest(self._program(seeds).as_text(), self.recipe.seed).encode()
+        return storage.digest(self._program(seeds).as_text(), self.recipe.data.seed).encode()
 
     @functools.cached_property
     def _store(self) -> Store:
@@ -109,26 +122,20 @@ class TrunkOutputs:
 
 
 class Features(dict[str, TrunkOutputs]):
-    """Each trunk's outputs by its name. All members and all splits of a data set can share them."""
+    """Each trunk's outputs by its name. All members and all splits of a data set can share them.
 
-    def __init__(self, model: Ensemble, dataset: Dataset) -> None:
+    Args:
+        known: One dictionary for several models of one data set lets those share too.
+    """
+
+    def __init__(
+        self, model: Ensemble, dataset: Dataset, known: dict[Any, TrunkOutputs] | None = None
+    ) -> None:
+        known, recipe = {} if known is None else known, model.recipe
         for name, variables in model.trunk_variables().items():
-            self[name] = TrunkOutputs(model, name, variables, dataset)
-
-    def computing_ahead(self, trunks: Iterable[str]) -> contextlib.AbstractContextManager[Any]:
-        """Fill the caches during a block, on the cores that compiling and heads leave idle.
-
-        A failure there shows when a member asks for the same features.
-        """
-
-        def compute(unwanted: threading.Event) -> None:
-            for outputs in (self[name] for name in dict.fromkeys(trunks)):
-                outputs.ensure(np.arange(len(outputs.dataset)), unwanted=unwanted)
-
-        # Several devices must be given their programs in one order.
-        return (
-            threads.in_background(compute) if jax.device_count() == 1 else contextlib.nullcontext()
-        )
+            weights = tuple(map(id, jax.tree.leaves(variables)))
+            key = model.trunks[name], weights, recipe.augment, recipe.data.size, recipe.data.seed
+            self[name] = known.setdefault(key, TrunkOutputs(model, name, variables, dataset))
 
 
 def take_all(

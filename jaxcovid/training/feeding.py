@@ -1,11 +1,13 @@
 """Getting each step's inputs to the devices: kept there if they fit, else prefetched."""
 
-from collections.abc import Callable, Iterator
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
+from jaxcovid.models.networks import Arrays
 from jaxcovid.runtime import devices, threads
 from jaxcovid.training.batches import GAP, Batch, BatchPlan, select_batches
 from jaxcovid.training.step import Shard
@@ -20,55 +22,80 @@ def local_part(by_device: Any) -> Any:
     return by_device[first : first + jax.local_device_count()]
 
 
-def rows_needed(plan: BatchPlan) -> list[np.ndarray]:
+def rows_needed(plan: BatchPlan, spanned: int) -> list[np.ndarray]:
     """The rows that each of this host's devices reads. One with no place gets a row to pad with."""
-    held = local_part(plan.held(jax.device_count()))
+    held = local_part(plan.held(spanned))
     return [rows if len(rows) else plan.rows[0, :1] for rows in held]
 
 
 class Feeder:
-    """Cuts epochs into shards of at most `max_steps` steps, all of one shape."""
+    """Cuts the epochs of some plans into shards of at most `max_steps` steps, all of one shape.
 
-    def __init__(self, plan: BatchPlan, take: Take, whole: Batch, max_steps: int) -> None:
-        self.plan, self.take, self.whole = plan, take, whole
-        self._held = rows_needed(plan)
-        row_bytes = sum(x.nbytes for x in take(self._held[0][:1], np.zeros(1, int)))
+    Args:
+        spanned: How many devices share a batch: all, or one. With one, all plans read one copy of
+            the data, and every device has it.
+    """
+
+    def __init__(
+        self, plans: Sequence[BatchPlan], take: Take, max_steps: int, spanned: int
+    ) -> None:
+        self.take, self.spanned, self.views = take, spanned, plans[0].views
+        self._all_rows = np.setdiff1d(np.hstack([plan.rows for plan in plans]), GAP)
+        first = rows_needed(plans[0], spanned)[0][:1]
+        row_bytes = sum(x.nbytes for x in take(first, np.zeros(1, int)))
         # From all devices, so that every host compiles the same program.
-        self._length = max(len(rows) for rows in plan.held(jax.device_count()))
-        self._resident = None
-        self.steps = min(max_steps, plan.steps)
-        if row_bytes * self._length * plan.views <= devices.room_for_data():
-            rows = np.stack([np.tile(np.resize(r, self._length), plan.views) for r in self._held])
-            views = np.repeat(np.arange(plan.views), self._length)
-            self._resident = self._upload(rows, np.broadcast_to(views, rows.shape))
-        else:
-            self.steps = int(np.clip(PREFETCH_BYTES // (row_bytes * len(plan.rows)), 1, self.steps))
+        longest = max(len(rows) for plan in plans for rows in plan.held(spanned))
+        self._length = len(self._all_rows) if spanned == 1 else longest
+        self.is_resident = row_bytes * self._length * self.views <= devices.room_for_data()
+        self.steps = min(max_steps, max(plan.steps for plan in plans))
+        if not self.is_resident:
+            fitting = PREFETCH_BYTES // (row_bytes * len(plans[0].rows))
+            self.steps = int(np.clip(fitting, 1, self.steps))
+        self._held: list[bytes] = []
+        self._resident: Arrays = ()
+        self._uploading = threading.Lock()
 
-    def epoch(self, number: int, first_step: int) -> Iterator[tuple[np.int32, Shard]]:
+    def epoch(
+        self, plan: BatchPlan, whole: Batch, number: int, first_step: int
+    ) -> Iterator[tuple[np.int32, Shard]]:
         """Yield the number of real steps in each shard, and the shard."""
-        all_rows, all_views = self.plan.epoch(number, jax.device_count())
+        all_rows, all_views = plan.epoch(number, self.spanned)
+        needed = rows_needed(plan, self.spanned)
+        held = [self._all_rows] if self.spanned == 1 else needed
+        padding = np.array([rows[0] for rows in needed])[:, None, None]
 
         def build(start: int) -> tuple[np.int32, Shard]:
-            count = min(self.steps, self.plan.steps - start)
+            count = min(self.steps, plan.steps - start)
             steps = start + np.arange(self.steps) % count
-            batches = jax.tree.map(local_part, select_batches(self.whole, all_rows[:, steps]))
+            batches = jax.tree.map(local_part, select_batches(whole, all_rows[:, steps]))
             rows, views = local_part(all_rows)[:, steps], local_part(all_views)[:, steps]
-            rows = np.where(
-                rows != GAP, rows, np.array([held[:1] for held in self._held])[..., None]
-            )
-            if self._resident is None:
-                data = self._upload(rows.reshape(len(rows), -1), views.reshape(len(rows), -1))
+            rows = np.where(rows != GAP, rows, padding)
+            if self.is_resident:
+                data = self._keep(held)
+                places = [np.searchsorted(h, r) for h, r in zip(held, rows, strict=True)]
+                indices = np.stack(places) + views * self._length
+            else:
+                data = self.upload(rows.reshape(len(rows), -1), views.reshape(len(rows), -1))
                 indices = np.broadcast_to(
                     np.arange(rows[0].size).reshape(rows[0].shape), rows.shape
                 )
-            else:
-                data = self._resident
-                places = [np.searchsorted(h, r) for h, r in zip(self._held, rows, strict=True)]
-                indices = np.stack(places) + views * self._length
-            return np.int32(count), Shard(data, *devices.shard((indices.astype(np.int32), batches)))
+            return np.int32(count), Shard(data, indices.astype(np.int32), batches)
 
-        return threads.map_ahead(build, range(first_step, self.plan.steps, self.steps), 1)
+        starts = range(first_step, plan.steps, self.steps)
+        return map(build, starts) if self.is_resident else threads.map_ahead(build, starts, 1)
 
-    def _upload(self, rows: np.ndarray, views: np.ndarray) -> tuple[jax.Array, ...]:
+    def upload(self, rows: np.ndarray, views: np.ndarray) -> Arrays:
+        """The inputs of `rows[device, place]`."""
         arrays = self.take(rows.ravel(), views.ravel())
-        return devices.shard(tuple(x.reshape(*rows.shape, *x.shape[1:]) for x in arrays))
+        put = devices.shard if self.spanned == jax.device_count() else devices.replicate
+        return put(tuple(x.reshape(*rows.shape, *x.shape[1:]) for x in arrays))
+
+    def _keep(self, held: list[np.ndarray]) -> Arrays:
+        with self._uploading:
+            if (wanted := [rows.tobytes() for rows in held]) != self._held:
+                rows = np.stack([np.tile(np.resize(r, self._length), self.views) for r in held])
+                views = np.repeat(np.arange(self.views), self._length)
+                self._held, self._resident = [], ()  # there may be room for one only
+                self._resident = self.upload(rows, np.broadcast_to(views, rows.shape))
+                self._held = wanted
+            return self._resident

@@ -1,8 +1,8 @@
-"""Training all the members of a model on one split."""
+"""Training all the members of a model, on one split or on several."""
 
 import contextlib
-import functools
 import tempfile
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,15 +12,16 @@ import optax
 from jaxcovid.backbones import Variables
 from jaxcovid.data.loading import SplitData
 from jaxcovid.data.manifest import TEST, VALIDATION
+from jaxcovid.errors import TrainingError
 from jaxcovid.models.ensemble import Ensemble
-from jaxcovid.runtime import hosts
-from jaxcovid.runtime.progress import log
-from jaxcovid.training import member_work
+from jaxcovid.training import sharing
 from jaxcovid.training.features import Features
 from jaxcovid.training.history import Epoch
 from jaxcovid.training.loop import Folders
-from jaxcovid.training.members import MemberTrainer
-from jaxcovid.training.objectives import Objective, build_objective
+from jaxcovid.training.objectives import Objective
+
+# The name of the split whose weights are wanted. Of any other, only the scores are.
+MAIN = ""
 
 
 class Trained(NamedTuple):
@@ -40,7 +41,7 @@ def fit(
     features: Features | None = None,
     folders: Folders | None = None,
 ) -> Trained:
-    """Train each member in turn, on all devices, and keep its best epoch.
+    """Train each member, on all cores or devices, and keep its best epoch.
 
     Args:
         objective: In place of the recipe's.
@@ -50,25 +51,44 @@ def fit(
         folders: For checkpoints and logs, by default temporary. Work found there is resumed, so it
             must be this very job's. Several hosts must share them.
     """
-    objective = objective or build_objective(model.recipe.train)
     features = features or Features(model, data.dataset)
-    result = Trained({}, {}, {VALIDATION: {}, TEST: {}})
     with contextlib.ExitStack() as stack:
         if folders is None:
             scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
             folders = Folders(scratch / "checkpoints", scratch / "logs")
-        for name in model.members:
-            member, own = (
-                MemberTrainer(model, name, data, features, result.variables),
-                folders.below(name),
+        splits = {MAIN: (data, folders)}
+        trained = stack.enter_context(fitting(model, splits, features, objective, optimiser))
+    return trained[MAIN]
+
+
+@contextlib.contextmanager
+def fitting(
+    model: Ensemble,
+    splits: Mapping[str, tuple[SplitData, Folders]],
+    features: Features,
+    objective: Objective | None = None,
+    optimiser: optax.GradientTransformation | None = None,
+) -> Iterator[dict[str, Trained]]:
+    """Train on each named split. The block runs beside the last fits, and the result is whole after."""
+    fits: dict[tuple[str, str], sharing.Fit] = {}
+    for split, (data, folders) in splits.items():
+        for name, spec in model.recipe.members.items():
+            title = name if split == MAIN else f"{name} without {split}"
+            inputs = tuple(fits[split, part] for part in spec.inputs)
+            fits[split, name] = sharing.Fit(
+                title, model, name, data, features, folders.below(name), inputs
             )
-            done = member_work.read_finished(own.checkpoints)
-            if all(hosts.gather_json(done is not None)) and done:
-                log.info("%s is already trained.", name)
-            else:
-                done = member.train(objective, optimiser, own)
-                hosts.on_leader(functools.partial(member_work.keep, own.checkpoints, *done))
-            result.variables[name], result.epochs[name] = done
-            for split, scores in result.scores.items():
-                scores[name] = member.probabilities(done[0], split)
-    return result
+    results: dict[sharing.Fit, sharing.Result] = {}
+
+    def done(fit: sharing.Fit, result: sharing.Result | TrainingError) -> None:
+        if isinstance(result, TrainingError):
+            raise result
+        results[fit] = result if fit is fits[MAIN, fit.name] else result._replace(variables={})
+
+    trained = {split: Trained({}, {}, {VALIDATION: {}, TEST: {}}) for split in splits}
+    with sharing.training(list(fits.values()), done, objective, optimiser):
+        yield trained
+    for (split, name), fit in fits.items():
+        trained[split].variables[name], trained[split].epochs[name], scores = results[fit]
+        for part, by_member in trained[split].scores.items():
+            by_member[name] = scores[part]

@@ -16,6 +16,7 @@ from jaxcovid.heads.layers import DENSE_KERNEL
 from jaxcovid.models.networks import Arrays, Network, Output
 from jaxcovid.runtime.devices import AXIS
 from jaxcovid.training.batches import Batch
+from jaxcovid.training.knobs import Knobs
 from jaxcovid.training.objectives import Objective
 
 RUNNING_AVERAGE_RATE = 0.1
@@ -37,6 +38,7 @@ class State(NamedTuple):
     totals: dict[str, jax.Array]
     step: jax.Array
     rate_scale: jax.Array
+    knobs: Knobs
 
 
 class Rows(NamedTuple):
@@ -78,19 +80,18 @@ class Step:
 
     network: Network
     objective: Objective
-    optimiser: optax.GradientTransformation
-    seed: int = 0
+    optimiser: Callable[[Knobs], optax.GradientTransformation]
     augment: settings.Augment = field(default_factory=settings.Augment)
     averaging: float = 0.0
     gradients: Callable[["Step", State, Rows], tuple[Variables, Extras]] = plain_gradients
 
     def __call__(self, state: State, inputs: Arrays, batch: Batch) -> State:
-        key = jax.random.fold_in(jax.random.key(self.seed), state.step)
+        key = jax.random.fold_in(jax.random.key(state.knobs.seed), state.step)
         keys = batch.context(key, jax.lax.axis_index(AXIS) * len(batch.shares)).keys
         rows = Rows(augmented(self.network, inputs, keys, self.augment), batch, keys)  # type: ignore[arg-type]
         gradients, extras = self.gradients(self, state, rows)
         metrics, images = jax.lax.psum((extras.metrics, (batch.shares > 0).sum()), AXIS)
-        updates, optimiser = optax.with_extra_args_support(self.optimiser).update(
+        updates, optimiser = optax.with_extra_args_support(self.optimiser(state.knobs)).update(
             gradients, state.optimiser, state.params, value=metrics["loss"]
         )
         params = optax.apply_updates(state.params, optax.tree.scale(state.rate_scale, updates))
@@ -98,8 +99,8 @@ class Step:
             state.average and optax.ema(self.averaging).update(params[NETWORK], state.average)[1]
         )
         totals = optax.tree.add_scale(state.totals, images, metrics | {"images": 1})
-        step = state.step + 1
-        return State(params, extras.collections, optimiser, average, totals, step, state.rate_scale)
+        learned = params, extras.collections, optimiser, average
+        return State(*learned, totals, state.step + 1, state.rate_scale, state.knobs)
 
     def loss(self, params: Variables, state: State, rows: Rows) -> tuple[jax.Array, Extras]:
         """This device's share of the batch's loss."""
@@ -114,7 +115,7 @@ class Step:
             output,
             batch,
             mutable=list(own),
-            rngs=jax.random.fold_in(jax.random.key(self.seed + 1), state.step),
+            rngs=jax.random.fold_in(jax.random.key(state.knobs.seed + 1), state.step),
         )
         accuracy = (batch.shares * batch.task.is_right(output.logits, batch.labels)).sum()
         metrics = optax.tree.scale(share, metrics | {"loss": loss, "accuracy": accuracy})
@@ -132,19 +133,19 @@ class Step:
             variables, rows.inputs, context, mutable=mutable, rngs=rows.keys[0]
         )  # type: ignore[return-value]
 
-    def start(self, variables: Variables, batch: Batch) -> State:
+    def start(self, variables: Variables, batch: Batch, knobs: Knobs) -> State:
         """From the network's variables, and any batch."""
         width, classes = variables["params"]["output"][DENSE_KERNEL].shape
         output = Output(*(jnp.zeros((len(batch.shares), size)) for size in (classes, width)))
         (_, metrics), own = self.objective.init_with_output(
-            jax.random.key(self.seed), output, batch
+            jax.random.key(knobs.seed), output, batch
         )
         both = {NETWORK: dict(variables), OBJECTIVE: dict(own)}
         params = {name: collections.pop("params", {}) for name, collections in both.items()}
         average = optax.ema(self.averaging).init(params[NETWORK]) if self.averaging else None
         totals = {name: jnp.float32(0) for name in (*metrics, "loss", "accuracy", "images")}
-        optimiser = self.optimiser.init(params)
-        return State(params, both, optimiser, average, totals, jnp.int32(0), jnp.float32(1))
+        optimiser = self.optimiser(knobs).init(params)
+        return State(params, both, optimiser, average, totals, jnp.int32(0), jnp.float32(1), knobs)
 
     def variables(self, state: State) -> Variables:
         """The network's, to validate and to keep."""

@@ -16,6 +16,7 @@ from jaxcovid.models.networks import Single
 from jaxcovid.runtime import devices
 from jaxcovid.tasks import SingleLabel
 from jaxcovid.training import Batch, batches, feeding, gradients
+from jaxcovid.training.knobs import Knobs
 from jaxcovid.training.objectives import CrossEntropy
 from jaxcovid.training.step import Shard, Step
 from tests.helpers import relative_error
@@ -80,7 +81,7 @@ def test_a_whole_step_follows_the_plain_gradient_of_each_tensor(case, policy, mo
         backbone = backbones.lookup("resnet50").module.clone(
             until="layer1.0", policy=policy, batch_statistics=False
         )
-        return Single(backbone, head(policy.for_heads), heads.Dense(3, policy.for_heads), 2)
+        return Single(backbone, head(policy), heads.Dense(3, policy.for_heads), 2)
 
     batch = Batch(LABELS, TASK.targets(LABELS), np.float32(WEIGHTS > 0) / 9, WEIGHTS, {}, TASK)
     plain = network(ops.STOCK)
@@ -97,8 +98,8 @@ def test_a_whole_step_follows_the_plain_gradient_of_each_tensor(case, policy, mo
     # It keeps each gradient as it is, and changes no weight.
     recorder = optax.chain(optax.trace(0.0), optax.set_to_zero())
     fastest = functools.partial(gradients.fastest_gradients, policy)
-    step = Step(network(policy), objective, recorder, gradients=fastest)
-    start = devices.replicate(jax.jit(step.start)(variables, batch))
+    step = Step(network(policy), objective, lambda _: recorder, gradients=fastest)
+    start = devices.replicate(jax.jit(step.start)(variables, batch, Knobs.of(settings.Train())))
     shard = Shard((IMAGES[None],), *jax.tree.map(lambda x: x[None, None], (np.arange(10), batch)))
     state = devices.map_training(step.repeat, policy.hardware)(start, np.int32(1), shard)
 
@@ -131,8 +132,10 @@ def test_prefetched_batches_are_the_resident_ones(monkeypatch):
         def take(rows, views):
             return (np.float32(rows + 100 * views)[:, None],)
 
-        feeder = feeding.Feeder(plan, take, whole, 4)
-        shards = ((count, jax.device_get(shard)) for count, shard in feeder.epoch(1, 0))
+        feeder = feeding.Feeder([plan], take, 4, 1)
+        shards = (
+            (count, jax.device_get(shard)) for count, shard in feeder.epoch(plan, whole, 1, 0)
+        )
         return np.concatenate(
             [s.data[0][0][s.indices[0, :n], 0][s.batches.shares[0, :n] > 0] for n, s in shards]
         )

@@ -9,6 +9,9 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
+# Activations this wide may be `rounded` ones, whose conversion XLA can skip if it is its own.
+WIDE = 256
+
 _multiply = functools.partial(jnp.matmul, preferred_element_type=jnp.float32)
 
 
@@ -21,6 +24,12 @@ def rounded(x: jax.Array) -> jax.Array:
     return jax.lax.optimization_barrier(x.astype(jnp.bfloat16)).astype(x.dtype)
 
 
+def to_bfloat16(x: jax.Array) -> jax.Array:
+    """Add half a last place and cut the rest off. XLA's own conversion takes twice the steps."""
+    power_of_two = (x.view(jnp.uint32) & jnp.uint32(0xFF800000)).view(jnp.float32)
+    return ((x + power_of_two * 2**-8).view(jnp.uint32) >> 16).astype(jnp.uint16).view(jnp.bfloat16)
+
+
 def in_own_loop(multiply: Callable[..., jax.Array], x: jax.Array, y: jax.Array) -> jax.Array:
     """A float32 product that XLA cannot merge with the transposes around it."""
     shape, always = (*x.shape[:-1], y.shape[-1]), jax.lax.optimization_barrier(True)
@@ -31,23 +40,23 @@ def weight_gradient(x: jax.Array, dy: jax.Array) -> jax.Array:
     """`x.mT @ dy` in the type of `x`."""
     if x.dtype != jnp.bfloat16:
         return x.mT @ dy
-    return in_own_loop(_multiply, x.mT, dy.astype(x.dtype)).astype(x.dtype)
+    return in_own_loop(_multiply, x.mT, to_bfloat16(dy)).astype(x.dtype)
 
 
 @jax.custom_vjp
 def _product(x: jax.Array, weights: jax.Array) -> jax.Array:
-    return _multiply(x.astype(weights.dtype), weights)
+    return _forward(x, weights)[0]
 
 
 def _forward(x: jax.Array, weights: jax.Array) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
+    x = to_bfloat16(x) if x.shape[-1] < WIDE else x.astype(jnp.bfloat16)
     # Kept as integers: a loop would widen all the bfloat16 that it has saved, at every turn.
-    bits = jax.lax.optimization_barrier(x.astype(weights.dtype).view(jnp.uint16))
-    return _product(x, weights), (bits, weights)
+    return _multiply(x, weights), (jax.lax.optimization_barrier(x.view(jnp.uint16)), weights)
 
 
 def _backward(saved: tuple[jax.Array, jax.Array], dy: jax.Array) -> tuple[jax.Array, jax.Array]:
     bits, weights = saved
-    dx = in_own_loop(_multiply, dy.astype(weights.dtype), weights.mT)
+    dx = in_own_loop(_multiply, to_bfloat16(dy), weights.mT)
     return dx, weight_gradient(bits.view(weights.dtype), dy)
 
 
