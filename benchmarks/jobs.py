@@ -36,6 +36,12 @@ def default_job(session):
     session.measure("jaxcovid in float32", None, "pipelines.command", [plain], {})
 
 
+def study(session):
+    case = {"case": "default recipe, 5 folds x 3 seeds, cold", "folds": 5, "seeds": 3}
+    session.measure("jaxcovid", None, "pipelines.study", [case | data_of(session)], {})
+    session.measure("PyTorch script", "torch", "pytorch_job.timed", [case | data_of(session)])
+
+
 def papers_job(session):
     case = {"case": "covidconvlstm, 50 epochs, extrapolated", "epochs": 50}
     session.measure("jaxcovid", None, "pipelines.papers_job", [case | data_of(session)], {})

@@ -40,8 +40,23 @@ CHANGES = {
 }
 
 
+# Fusion is varied beside the heads at no cost, since it needs no fits of its own.
+ABLATIONS = {
+    "parts": ["head.convlstm=0,128", "head.se_ratio=0,16", "fusion.rule=mean,sugeno"],
+}
+
+
 def systems(session):
     for recipe, changes in CHANGES.items():
         out = str((session.options.out / "systems" / recipe).resolve())
         case = {"case": recipe, "changes": changes, "out": out} | data_of(session)
         session.measure("jaxcovid", None, "pipelines.system", [case], {})
+
+
+def ablation(session):
+    """Each study's tables stay in its folder."""
+    for name, varied in ABLATIONS.items():
+        out = str((session.options.out / "ablation" / name).resolve())
+        more = [f"--vary={text}" for text in varied]
+        case = {"case": name, "folds": 5, "seeds": 3, "more": more, "out": out} | data_of(session)
+        session.measure("jaxcovid", None, "pipelines.study", [case], {})

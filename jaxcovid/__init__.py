@@ -13,9 +13,11 @@ if TYPE_CHECKING:
     from jaxcovid.inference.model import finish
     from jaxcovid.inference.model_files import load, save
     from jaxcovid.pipeline.audit import audit
+    from jaxcovid.pipeline.compare import compare
     from jaxcovid.pipeline.demo import demo
     from jaxcovid.pipeline.evaluate import evaluate
     from jaxcovid.pipeline.fuse import fuse
+    from jaxcovid.pipeline.study import study
     from jaxcovid.pipeline.train import train
     from jaxcovid.runtime.compilation import keep_compiled_programs
     from jaxcovid.settings.recipes import load_recipe, recipes
@@ -25,6 +27,7 @@ __all__ = [
     "InputError",
     "audit",
     "backbones",
+    "compare",
     "data",
     "demo",
     "evaluate",
@@ -39,13 +42,15 @@ __all__ = [
     "ops",
     "recipes",
     "save",
+    "study",
     "tasks",
     "train",
     "training",
 ]
 
+_COMMANDS = ("audit", "compare", "demo", "evaluate", "fuse", "study", "train")
 _HOMES = {
-    **{name: f"pipeline.{name}" for name in ("audit", "demo", "evaluate", "fuse", "train")},
+    **{name: f"pipeline.{name}" for name in _COMMANDS},
     **dict.fromkeys(("load", "save"), "inference.model_files"),
     **dict.fromkeys(("load_recipe", "recipes"), "settings.recipes"),
     "finish": "inference.model",

@@ -54,6 +54,14 @@ def command(case):
     return process("train", case["data"], "--out", SCRATCH / "run", "--overwrite", "--json", *sets)
 
 
+def study(case):
+    options = [f"--{key}={case[key]}" for key in ("folds", "seeds")]
+    options += [f"--set=train.pretrained={json.dumps(case['pretrained'])}", *case.get("more", ())]
+    return process(
+        "study", case["data"], "--out", case.get("out", SCRATCH / "study"), "--json", *options
+    )
+
+
 def papers_job(case):
     """A whole run of three epochs, and each member's last epoch again for the rest."""
     import jaxcovid
@@ -145,9 +153,9 @@ def process(*arguments):
         result = {"seconds": [time.perf_counter() - start], "peak_mb": usage.ru_maxrss / 1024}
         assert status == 0
         output.seek(0)
-        notes = (
-            {"accuracy": round(json.load(output)["accuracy"], 4)} if "--json" in arguments else {}
-        )
+        printed = json.load(output) if "--json" in arguments else {}
+    headline = printed.get("chosen", printed)
+    notes = {"accuracy": round(headline["accuracy"], 4)} if headline else {}
     return result | {"notes": notes}
 
 

@@ -1,6 +1,7 @@
 """The default recipe as a well-written PyTorch script: threads, folded batch norm, cached features.
 
 It does less than `jaxcovid train`: no duplicate search, checks, intervals, saved model or report.
+Given folds and seeds, it loops over them in one process, on the same cached features.
 It runs eagerly, since on a few thousand images `torch.compile` costs more time than it saves.
 """
 
@@ -17,10 +18,11 @@ EPOCHS, BATCH, GRID = 24, 64, 4
 
 def timed(case):
     arguments = [sys.executable, "-m", __name__, case["data"], str(case["pretrained"])]
+    arguments += [str(case[key]) for key in ("folds", "seeds") if key in case]
     return once(lambda: {"accuracy": subprocess.check_output(arguments, text=True).split()[-1]})
 
 
-def main(data, pretrained):
+def main(data, pretrained, folds=0, seeds=1):
     import numpy as np
     import timm
     import torch
@@ -35,7 +37,10 @@ def main(data, pretrained):
         np.unique([p.relative_to(data).parts[0] for p in paths], return_inverse=True)[1]
     )
     order = torch.randperm(len(paths), generator=torch.Generator().manual_seed(0))
-    test, validation, train = order.tensor_split([int(0.15 * len(paths)), int(0.25 * len(paths))])
+    splits = [order.tensor_split([int(0.15 * len(paths)), int(0.25 * len(paths))])]
+    if folds:
+        rests = [(test, order[~torch.isin(order, test)]) for test in order.tensor_split(folds)]
+        splits = [(test, *rest.tensor_split([len(rest) // 10])) for test, rest in rests]
     bfloat16 = DEVICE == "cuda" or torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
     def read(path):
@@ -61,7 +66,7 @@ def main(data, pretrained):
         # Small batches stay in a CPU's cache.
         return torch.cat([pooled(batch) for batch in pixels.split(4 if DEVICE == "cpu" else 128)])
 
-    def fit(x, y):
+    def fit(x, y, test, validation, train):
         pooled = (
             nn.AdaptiveAvgPool2d(1),
             nn.Flatten(),
@@ -99,19 +104,27 @@ def main(data, pretrained):
             pixels = torch.from_numpy(np.stack(list(pool.map(read, paths))))
         names = ("resnet50.a1_in1k", "efficientnet_b0.ra_in1k", "mobilenetv2_100.ra_in1k")
         torch.save([extract(name, pixels) for name in names], cache)
-    fitting, scored = map(
-        np.stack, zip(*(fit(x, labels.to(DEVICE)) for x in torch.load(cache)), strict=True)
+    features, candidates = (
+        torch.load(cache),
+        np.random.default_rng(0).uniform(0.05, 0.95, (1000, 3)),
     )
 
     def accuracy(scores, rows, densities):
         fused = vectorised("sugeno", scores, densities, lambda_of(densities))()
         return ((fused + 1e-6 * scores.mean(0)).argmax(1) == labels[rows].numpy()).mean()
 
-    candidates = np.random.default_rng(0).uniform(0.05, 0.95, (1000, 3))
+    def fused_accuracy(seed, test, validation, train):
+        torch.manual_seed(seed)
+        fits = (fit(x, labels.to(DEVICE), test, validation, train) for x in features)
+        fitting, scored = map(np.stack, zip(*fits, strict=True))
+        return accuracy(
+            scored, test, max(candidates, key=lambda d: accuracy(fitting, validation, d))
+        )
+
     print(
-        f"{accuracy(scored, test, max(candidates, key=lambda d: accuracy(fitting, validation, d))):.4f}"
+        f"{np.mean([fused_accuracy(seed, *split) for seed in range(seeds) for split in splits]):.4f}"
     )
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), sys.argv[2] == "True")
+    main(Path(sys.argv[1]), sys.argv[2] == "True", *map(int, sys.argv[3:]))

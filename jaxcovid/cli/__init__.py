@@ -30,7 +30,7 @@ def run(arguments: Sequence[str]) -> int:
     except OSError as error:
         message = f"{error.filename}: {error.strerror}." if error.filename else str(error)
     except KeyboardInterrupt:
-        resumes = list(arguments[:1]) in (["train"], ["demo"])
+        resumes = list(arguments[:1]) in (["train"], ["demo"], ["study"])
         print("Interrupted." + " The same command resumes the run." * resumes, file=sys.stderr)
         return INTERRUPTED
     print(f"Error: {printable(message)}", file=sys.stderr)

@@ -182,6 +182,72 @@ def predict(
 
 
 @app.command(sort_key=4)
+def study(
+    data: Data,
+    /,
+    *,
+    out: Path,
+    recipe: tuple[str, ...] = ("fast",),
+    vary: tuple[str, ...] = (),
+    folds: int | None = None,
+    seeds: int = 3,
+    settings: Settings = (),
+    classes: ClassMap = (),
+    skip_unreadable: Skip = False,
+    overwrite: bool = False,
+    as_json: Json = False,
+) -> int:
+    """Cross-validate settings under several seeds, and choose one. Run again to resume or widen.
+
+    Args:
+        out: The study's folder.
+        recipe: A name from `jaxcovid recipes`, or a TOML file. Repeatable. Default: fast.
+        vary: KEY=A,B,...: try each value of a recipe key. Repeatable, for every combination.
+        folds: How many. Default: 5.
+        seeds: How many. Default: 3.
+        overwrite: Replace the results of a study of other images or folds.
+    """
+    from jaxcovid.cli import printing
+    from jaxcovid.pipeline.study import study
+
+    result = study(
+        data,
+        out,
+        recipe,
+        vary=vary,
+        folds=folds,
+        seeds=seeds,
+        overrides=[*settings, *["data.skip_unreadable=true"] * skip_unreadable],
+        classes=_mapping(classes),
+        overwrite=overwrite,
+    )
+    printing.show(result, as_json, printing.comparison, out)
+    return int(bool(result["failed"]))
+
+
+@app.command(sort_key=5)
+def compare(
+    results: list[Path],
+    /,
+    *,
+    labels: Path | None = None,
+    out: Results = None,
+    as_json: Json = False,
+) -> int:
+    """Test the differences between results on the same images, by patient.
+
+    Args:
+        results: Folders of train, evaluate or study, or CSV files of predictions.
+        labels: The true classes, if none of the results holds them.
+    """
+    from jaxcovid.cli import printing
+    from jaxcovid.pipeline.compare import compare
+
+    printing.show(compare(results, out, labels=labels), as_json, printing.comparison, out)
+    return 0
+
+
+@app.command(sort_key=6)
 def fuse(
     scores: list[Path],
     /,
@@ -213,7 +279,7 @@ def fuse(
     return 0
 
 
-@app.command(sort_key=5)
+@app.command(sort_key=7)
 def audit(
     data: Data,
     /,
@@ -233,7 +299,7 @@ def audit(
     return int(bool(result["rejected"]))
 
 
-@app.command(sort_key=6)
+@app.command(sort_key=8)
 def recipes(name: str | None = None, /) -> int:
     """List the recipes, or print one as TOML to edit.
 
@@ -249,7 +315,7 @@ def recipes(name: str | None = None, /) -> int:
     return 0
 
 
-@app.command(sort_key=7)
+@app.command(sort_key=9)
 def export(
     data: Data,
     /,
@@ -273,7 +339,7 @@ def export(
     return 0
 
 
-@app.command(sort_key=8)
+@app.command(sort_key=10)
 def cache(*, clear: bool = False) -> int:
     """Show the cache of pixels, features and compiled programs.
 

@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from jaxcovid.report import checks, sheets
+from jaxcovid.report import checks, comparisons, sheets
 from jaxcovid.report.sheet import Sheet
 from jaxcovid.runtime.progress import printable
 
@@ -31,8 +31,7 @@ def show(
 
 def metrics(result: Json, out: Path | None) -> None:
     _line(f"\n{checks.headline(result)}", "bold")
-    for doubt, text in checks.checks(result):
-        _line(f"{'!' if doubt else '-'} {text}", "yellow" if doubt else "")
+    _checks(checks.checks(result))
     tables = [
         sheets.by_source(result.get("by_source", {})),
         *sheets.protocol(result),
@@ -40,6 +39,23 @@ def metrics(result: Json, out: Path | None) -> None:
     ]
     for sheet in tables:
         _table(sheet)
+    _line("\nFor research, not diagnosis." + (f" Report: {out / 'report.html'}" if out else ""))
+
+
+def comparison(result: Json, out: Path | None) -> None:
+    """For a study too."""
+    for sheet in (comparisons.results(result), comparisons.tests(result, MAX_LISTED)):
+        _table(sheet)
+        if sheet.rows:
+            _line(sheet.note)
+    _line("")
+    if "chosen" in result:
+        _checks(comparisons.checks(result))
+        _line("\n" + "\n".join(comparisons.choice(result)), "bold")
+        command = result["chosen"]["command"].removeprefix("jaxcovid")
+        _line(f"To train it:\n  {own_command()}{command}")
+    else:
+        _checks([*comparisons.checks(result), *((True, text) for text in result["warnings"])])
     _line("\nFor research, not diagnosis." + (f" Report: {out / 'report.html'}" if out else ""))
 
 
@@ -87,6 +103,11 @@ def own_command() -> str:
     if shutil.which("jaxcovid"):
         return "jaxcovid"
     return f"{sys.executable} -m jaxcovid" if sys.argv[0].endswith(".py") else sys.argv[0]
+
+
+def _checks(found: list[checks.Check]) -> None:
+    for doubt, text in found:
+        _line(f"{'!' if doubt else '-'} {text}", "yellow" if doubt else "")
 
 
 def _list(title: str, items: list[str], limit: int | None) -> None:

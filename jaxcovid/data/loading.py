@@ -50,14 +50,16 @@ class SplitData:
 
 def load_splits(data: Data, recipe: settings.Recipe) -> SplitData:
     """Read, check and split some collections, as `train` does."""
-    dataset = load_dataset(data, recipe.data)
-    require_readable(
-        dataset, recipe.data.skip_unreadable, "--skip-unreadable (data.skip_unreadable=true)"
-    )
-    result = split_dataset(dataset, recipe)
+    result = split_dataset(load_checked(data, recipe.data), recipe)
     for warning in result.dataset.warnings:
         log.warning("%s", warning)
     return result
+
+
+def load_checked(data: Data, spec: settings.Data) -> Dataset:
+    dataset = load_dataset(data, spec)
+    require_readable(dataset, spec.skip_unreadable, "--skip-unreadable (data.skip_unreadable=true)")
+    return dataset
 
 
 def load_dataset(data: Data, spec: settings.Data, known: Sequence[str] | None = None) -> Dataset:
@@ -98,7 +100,7 @@ def split_dataset(dataset: Dataset, recipe: settings.Recipe) -> SplitData:
         test=spec.test,
         seed=spec.seed,
     )
-    dataset.warnings.extend(_findings(dataset))
+    dataset.warnings.extend(findings(dataset))
     if (leaked := assigned == splits.LEAKED).any():
         example = dataset.examples[leaked.argmax()].path
         dataset.warnings.append(
@@ -109,12 +111,16 @@ def split_dataset(dataset: Dataset, recipe: settings.Recipe) -> SplitData:
     return SplitData(dataset, assigned[~leaked])
 
 
-def require_trainable(data: SplitData) -> None:
-    dataset, assigned = data.dataset, data.splits
+def require_two_classes(dataset: Dataset) -> None:
     if len(dataset.classes) < 2:
         raise InputError(
             f"The data has a single class, {dataset.classes[0]!r}. Training needs two."
         )
+
+
+def require_trainable(data: SplitData) -> None:
+    dataset, assigned = data.dataset, data.splits
+    require_two_classes(dataset)
     for label, name in enumerate(dataset.classes):
         own = assigned[dataset.labels == label]
         given_test = TEST in dataset.column("split")
@@ -126,18 +132,18 @@ def require_trainable(data: SplitData) -> None:
             )
 
 
-def _findings(dataset: Dataset) -> list[str]:
-    findings = [
+def findings(dataset: Dataset) -> list[str]:
+    found = [
         "One image has several labels: " + ", ".join(f"{e.path} ({e.label})" for e in copies) + "."
         for copies in dataset.copy_sets()
         if len({example.label for example in copies}) > 1
     ]
     if unknown := int((dataset.column("patient") == "").sum()):
-        findings.append(
+        found.append(
             f"{unknown:,} of {len(dataset):,} images have no patient id, so it cannot be verified "
             "that each patient stays on one side of the split."
         )
-    return findings
+    return found
 
 
 def census(data: SplitData) -> dict[str, Any]:

@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -27,8 +28,10 @@ LABEL_HEADINGS = (
 PATIENT_HEADINGS, COPY_HEADINGS = HEADINGS["patient"], ("copygroup",)
 # What pandas, R and spreadsheets head a table's index with.
 INDEX = re.compile(r"|unnamed\d*|index|level0")
+CALLED_HEADINGS = ("prediction", "predicted", "pred", "ypred")
 NOT_SCORES = {
-    *("prediction", "predicted", "pred", "ypred", "error", "source", "split"),
+    *("error", "source", "split", "setting", "seed", "fold"),
+    *CALLED_HEADINGS,
     *PATIENT_HEADINGS,
     *COPY_HEADINGS,
 }
@@ -43,6 +46,8 @@ class ScoreFile:
     Attributes:
         by_index: `ids` come from the table's index, which may only count its rows.
         patients, copies: Rows that share a value of either are not independent.
+        called: The class that each row says was picked.
+        settings, seeds: In a study's table, whose prediction each row is.
     """
 
     path: Path
@@ -53,6 +58,18 @@ class ScoreFile:
     by_index: bool = False
     patients: list[str] | None = None
     copies: list[str] | None = None
+    called: list[str] | None = None
+    settings: list[str] | None = None
+    seeds: list[str] | None = None
+
+    def take(self, rows: Sequence[int]) -> "ScoreFile":
+        columns: dict[str, Any] = {
+            key: [cells[row] for row in rows]
+            for key in ("ids", "labels", "patients", "copies", "called", "settings", "seeds")
+            if (cells := getattr(self, key))
+        }
+        members = {name: scores[rows] for name, scores in self.members.items()}
+        return dataclasses.replace(self, members=members, **columns)
 
 
 def write_member_scores(
@@ -171,9 +188,9 @@ def _with_columns(
     path: Path, header: tables.Row, body: list[tables.Row], label_column: int | None
 ) -> ScoreFile:
     """All that a table says of its rows, but for their scores."""
-    ids, patients, copies = (
-        _column(body, tables.find_column(header, headings, path))
-        for headings in (ID_HEADINGS, PATIENT_HEADINGS, COPY_HEADINGS)
+    wanted = ID_HEADINGS, PATIENT_HEADINGS, COPY_HEADINGS, CALLED_HEADINGS, ["setting"], ["seed"]
+    ids, patients, copies, called, settings, seeds = (
+        _column(body, tables.find_column(header, headings, path)) for headings in wanted
     )
     # Each time that pandas reads and saves a table it puts a new index before the older ones.
     keys = enumerate(map(tables.column_key, header.cells))
@@ -187,6 +204,9 @@ def _with_columns(
         by_index=not ids and bool(index),
         patients=patients and list(map(known_patient, patients)),
         copies=copies,
+        called=called,
+        settings=settings,
+        seeds=seeds,
     )
 
 

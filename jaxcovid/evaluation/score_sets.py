@@ -2,11 +2,11 @@
 
 import collections
 import dataclasses
+import functools
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -40,8 +40,12 @@ def read_score_set(paths: Sequence[Path], labels: Path | None = None) -> ScoreSe
     found = [f for f in found if f.stem.lower() != "labels" and not (labels and f.samefile(labels))]
     if not found:
         raise InputError(f"No score files (.csv, .npy) in: {', '.join(map(str, paths))}.")
-    parts = [read_score_file(file) for file in found]
-    classes = _common_classes(parts)
+    return join_files([read_score_file(file) for file in found], labels)[0]
+
+
+def join_files(parts: list[ScoreFile], labels: Path | None) -> tuple[ScoreSet, list[ScoreFile]]:
+    """Also gives the files again, with their rows in its order."""
+    classes, parts = _common_classes(parts), list(parts)
     if labels:
         parts.append(_without_heading(read_labels(labels), parts[0]))
     parts = _in_one_order(_without_row_numbers(parts))
@@ -51,7 +55,7 @@ def read_score_set(paths: Sequence[Path], labels: Path | None = None) -> ScoreSe
         raise InputError(
             "The score files have no label column. Give the labels with --labels FILE."
         )
-    indices = [_label_indices(part, classes) for part in sources]
+    indices = [label_indices(part, classes) for part in sources]
     for part, other in zip(sources, indices, strict=True):
         if not np.array_equal(other, indices[0]):
             raise InputError(f"{part.path} and {sources[0].path} disagree on the labels.")
@@ -66,9 +70,10 @@ def read_score_set(paths: Sequence[Path], labels: Path | None = None) -> ScoreSe
     if len(members) < names.total():
         raise InputError(f"The member {names.most_common(1)[0][0]!r} is given twice.")
     scores = np.stack(list(members.values())).clip(0, 1).astype(float)
-    patients, copies = (_agreed(parts, key, len(indices[0])) for key in ("patients", "copies"))
-    groups = join_groups(join_groups(np.arange(len(copies)), copies), patients)
-    return ScoreSet(list(members), classes, scores, indices[0], parts[0].ids, patients, groups)
+    patients, copies = _agreed(parts, len(indices[0])), (p.copies for p in parts if p.copies)
+    groups = functools.reduce(join_groups, [*copies, patients], np.arange(len(patients)))
+    joined = ScoreSet(list(members), classes, scores, indices[0], parts[0].ids, patients, groups)
+    return joined, parts
 
 
 def align_for_fitting(fitting: ScoreSet, data: ScoreSet) -> ScoreSet:
@@ -182,12 +187,13 @@ def _length(part: ScoreFile) -> int:
     return len(next(iter(part.members.values()), part.labels or ()))
 
 
-def _agreed(parts: list[ScoreFile], column: str, length: int) -> list[str]:
-    sources = [part for part in parts if getattr(part, column)]
+def _agreed(parts: list[ScoreFile], length: int) -> list[str]:
+    """Each row's patient."""
+    sources = [part for part in parts if part.patients and any(part.patients)]
     for part in sources:
-        if getattr(part, column) != getattr(sources[0], column):
-            raise InputError(f"{part.path} and {sources[0].path} disagree on the {column}.")
-    return getattr(sources[0], column) if sources else [""] * length
+        if part.patients != sources[0].patients:
+            raise InputError(f"{part.path} and {sources[0].path} disagree on the patients.")
+    return (sources and sources[0].patients) or [""] * length
 
 
 def _in_one_order(parts: list[ScoreFile]) -> list[ScoreFile]:
@@ -220,17 +226,10 @@ def _in_one_order(parts: list[ScoreFile]) -> list[ScoreFile]:
 
 def _reordered(part: ScoreFile, order: list[str]) -> ScoreFile:
     position = {name: row for row, name in enumerate(part.ids or ())}
-    rows = [position[name] for name in order]
-    columns: dict[str, Any] = {
-        key: [cells[row] for row in rows]
-        for key in ("ids", "labels", "patients", "copies")
-        if (cells := getattr(part, key))
-    }
-    members = {name: scores[rows] for name, scores in part.members.items()}
-    return dataclasses.replace(part, members=members, **columns)
+    return part.take([position[name] for name in order])
 
 
-def _label_indices(part: ScoreFile, classes: list[str]) -> np.ndarray:
+def label_indices(part: ScoreFile, classes: list[str]) -> np.ndarray:
     index = {name: position for position, name in enumerate(classes)}
     folded = {name.casefold(): position for name, position in index.items()}
     index = (folded if len(folded) == len(index) else {}) | index

@@ -100,11 +100,16 @@ def summarise(outcome: Outcome, seed: int = 0) -> Json:
 def compare(outcome: Outcome, seed: int = 0) -> Json:
     """`members` and `rules`, each with its accuracy and balanced accuracy, and their intervals."""
     sides = {"members": outcome.members, "rules": outcome.rules}
-    sizes = np.unique(outcome.labels, return_counts=True)[1]
-    return {"uneven": bool(sizes.max() > UNEVEN * sizes.min())} | {
-        side: {name: _accuracies(outcome, called, seed) for name, called in decisions.items()}
+    truth = outcome.labels, outcome.groups
+    return {"uneven": is_uneven(outcome.labels)} | {
+        side: {name: accuracies(*truth, called, seed) for name, called in decisions.items()}
         for side, decisions in sides.items()
     }
+
+
+def is_uneven(labels: np.ndarray) -> bool:
+    sizes = np.unique(labels, return_counts=True)[1]
+    return bool(sizes.max() > UNEVEN * sizes.min())
 
 
 def against_guessing(outcome: Outcome, result: Json) -> Json:
@@ -186,17 +191,17 @@ def _paired_tests(outcome: Outcome, members: Json) -> list[Json]:
     return [paired_test(outcome, outcome.rule, *rival) for rival in rivals]
 
 
-def _accuracies(outcome: Outcome, called: np.ndarray, seed: int) -> Json:
-    right = called == outcome.labels
+def accuracies(labels: np.ndarray, groups: np.ndarray, called: np.ndarray, seed: int = 0) -> Json:
+    right = called == labels
     by_class = [
-        accuracy_of(right[rows], outcome.groups[rows], seed)
-        for rows in (outcome.labels == label for label in np.unique(outcome.labels))
+        accuracy_of(right[rows], groups[rows], seed)
+        for rows in (labels == label for label in np.unique(labels))
     ]
     shares, intervals = (
         [own[key] for own in by_class] for key in ("accuracy", "accuracy_interval")
     )
     # A bootstrap of all the images would often miss a rare class altogether.
-    return accuracy_of(right, outcome.groups, seed) | {
+    return accuracy_of(right, groups, seed) | {
         "balanced_accuracy": float(np.mean(shares)),
         "balanced_accuracy_interval": uncertainty.interval_of_mean(shares, intervals),
     }

@@ -86,7 +86,7 @@ def share_interval(replicates: np.ndarray, share: float, groups: np.ndarray) -> 
 def paired_p_value(first_right: np.ndarray, second_right: np.ndarray, groups: np.ndarray) -> float:
     """Two-sided and exact, by swapping the two classifiers within whole groups.
 
-    With one image in each group, this is McNemar's exact test.
+    With one image in each group, this is McNemar's exact test. An image may count several times.
     """
     from scipy.special import bdtr  # scipy.stats takes half a second to import
 

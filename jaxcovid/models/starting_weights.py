@@ -5,8 +5,8 @@ import zlib
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-import optax
 
 from jaxcovid import backbones, settings
 from jaxcovid.backbones import Variables
@@ -76,10 +76,11 @@ class Initialiser:
     def __init__(self, network: Network, inputs: Any, given: Variables) -> None:
         def fresh(seed: jax.Array, name: jax.Array, given: Variables) -> Variables:
             key = jax.random.fold_in(jax.random.key(seed), name)
-            return _overlay(dict(network.init(key, optax.tree.zeros_like(inputs))), given)
+            return _overlay(dict(network.init(key, jax.tree.map(jnp.zeros_like, inputs))), given)
 
         self.shapes = jax.eval_shape(fresh, np.uint32(0), np.uint32(0), given)
-        drawn = optax.tree.size(self.shapes) - optax.tree.size(given)
+        self.size = sum(leaf.size for leaf in jax.tree.leaves(self.shapes))
+        drawn = self.size - sum(leaf.size for leaf in jax.tree.leaves(given))
         compiled = jax.jit(fresh) if drawn > MANY_WEIGHTS else Target.local().hasty(fresh)
         self._fresh = threads.first_call_alone(compiled)
 

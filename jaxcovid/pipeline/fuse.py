@@ -41,7 +41,7 @@ def fuse(
         rules: The rules to compare. By default, all that are registered.
     """
     require_rules(rules)
-    scored_paths, fit_paths = _within_runs(_as_paths(scores), _as_paths(fit))
+    scored_paths, fit_paths = _within_runs(as_paths(scores), as_paths(fit))
     labels, fit_labels = labels or _manifest(scored_paths), fit_labels or _manifest(fit_paths)
     data = read_score_set(scored_paths, Path(labels) if labels else None)
     if len(data.members) < 2:
@@ -146,7 +146,7 @@ def _verdict(best: str, rules: dict[str, Any]) -> str:
     return f"{verdict} The p-value allows for picking the best of {len(rules)} rules."
 
 
-def _as_paths(paths: Paths) -> list[Path]:
+def as_paths(paths: Paths) -> list[Path]:
     return [
         Path(p).expanduser() for p in ([paths] if isinstance(paths, str | os.PathLike) else paths)
     ]

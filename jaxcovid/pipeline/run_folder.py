@@ -12,16 +12,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import filelock
-
 from jaxcovid import settings
 from jaxcovid.errors import InputError
 from jaxcovid.runtime import hosts, outputs, storage
+from jaxcovid.settings.plugins import digest_of
 from jaxcovid.training import member_work
 from jaxcovid.training.loop import Folders
 
 FORMAT = 2
-STATE, LOCK, OWNER = "run.json", f"{outputs.MARKER}run.lock", f"{outputs.MARKER}work"
+STATE, OWNER = "run.json", f"{outputs.MARKER}work"
 NEXT = "_next"
 Identity = dict[str, Any]
 _DEFAULTS = {
@@ -67,25 +66,18 @@ class RunFolder:
 
     @contextlib.contextmanager
     def claimed(self) -> Iterator[None]:
-        """Hold the folder for this job. The system frees the lock if the process dies."""
-        lock = filelock.FileLock(self.path / LOCK, timeout=0)
+        """Hold the folder for this job."""
+        held = contextlib.ExitStack()
 
         def acquire() -> str:
             self._require_ours()
-            self.path.mkdir(parents=True, exist_ok=True)
-            try:
-                lock.acquire()
-            except filelock.Timeout as error:
-                raise InputError(
-                    f"Another process is writing to {self.path}. Wait, or use another folder."
-                ) from error
-            for top in (self.path, *self.work()):
-                for draft in list(top.rglob(storage.DRAFTS)):
-                    storage.remove(draft)
+            held.enter_context(self.results.held())
+            for top in self.work():  # they may be links
+                storage.remove_drafts(top)
             (token := storage.draft_in(self.path)).touch()
             return token.name
 
-        try:
+        with held:
             token = self.path / hosts.on_leader(acquire)
             seen = hosts.gather_json(token.exists())
             hosts.on_leader(token.unlink)
@@ -94,8 +86,6 @@ class RunFolder:
                     f"Host {seen.index(False)} cannot see {self.path}. Use a shared file system."
                 )
             yield
-        finally:
-            lock.release()
 
     def continuing(self, recipe: settings.Recipe) -> settings.Recipe:
         """The recipe as the run in this folder understood it."""
@@ -217,7 +207,7 @@ def identity_of(recipe: settings.Recipe, weights: dict[str, str]) -> Identity:
     del table["description"], table["train"]["checkpoint_seconds"], table["data"]["skip_unreadable"]
     for name, digest in weights.items():
         table["members"][name]["weights"] = digest
-    table["plugins"] = [storage.digest(Path(path).read_bytes().hex()) for path in recipe.plugins]
+    table["plugins"] = list(map(digest_of, recipe.plugins))
     flat: Identity = {}
     for section, value in table.items():
         entries = value.items() if isinstance(value, dict) else [("", value)]

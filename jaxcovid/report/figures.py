@@ -1,6 +1,7 @@
 """The report's charts."""
 
 import io
+import textwrap
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -14,7 +15,7 @@ from matplotlib.ticker import MaxNLocator
 
 from jaxcovid.evaluation.summary import Outcome
 from jaxcovid.report.checks import lead
-from jaxcovid.report.sheets import SHARES
+from jaxcovid.report.sheets import SCORES, SHARES
 from jaxcovid.tasks import metrics as measure
 
 Json = Mapping[str, Any]
@@ -69,12 +70,29 @@ def charts(metrics: Json, outcome: Outcome) -> Iterator[Chart]:
         )
 
 
-def _chart(name: str, title: str, draw: Callable[..., None], *arguments: Any) -> Chart:
+def comparison_charts(result: Json) -> Iterator[Chart]:
+    entries = result["results"]
+    seeds = "; a tick for each seed" * any(own["seeds"] > 1 for own in entries.values())
+    for key in (lead(result), "auroc"):
+        if all(own[key] is not None for own in entries.values()):
+            title = f"{(SHARES | SCORES)[key]}, with 95% intervals{seeds}"
+            lines = max(len(_wrapped(name)) for name in entries)
+            size = (1.4 * WIDTH, 0.9 + (0.16 + 0.14 * lines) * len(entries))
+            yield _chart(key, title, _contenders, entries, key, size=size)
+
+
+def _chart(
+    name: str,
+    title: str,
+    draw: Callable[..., None],
+    *arguments: Any,
+    size: tuple[float, float] = (WIDTH, HEIGHT),
+) -> Chart:
     files = {"svg": io.BytesIO(), "pdf": io.BytesIO()}
     with matplotlib.rc_context(STYLE), warnings.catch_warnings():
         # The page draws text with the browser's fonts, which have the glyphs that matplotlib lacks.
         warnings.filterwarnings("ignore", "Glyph .* missing from font")
-        figure = Figure((WIDTH, HEIGHT), layout="constrained")
+        figure = Figure(size, layout="constrained")
         draw(figure.add_subplot(), *arguments)
         for kind, file in files.items():
             figure.savefig(file, format=kind)
@@ -82,9 +100,32 @@ def _chart(name: str, title: str, draw: Callable[..., None], *arguments: Any) ->
     return Chart(name, title, files["svg"].getvalue(), files["pdf"].getvalue())
 
 
-def _short(text: str) -> str:
+def _short(text: str, most: int = MAX_LABEL) -> str:
     text = "".join(character if character.isprintable() else " " for character in text)
-    return text if len(text) <= MAX_LABEL else f"{text[: MAX_LABEL - 1]}…"
+    return text if len(text) <= most else f"{text[: most - 1]}…"
+
+
+def _wrapped(name: str) -> list[str]:
+    """Whole, since settings may differ in their last character."""
+    return textwrap.wrap(_short(name, len(name)), 44, break_on_hyphens=False)
+
+
+def _contenders(axes: Axes, entries: Json, key: str) -> None:
+    for row, own in enumerate(entries.values()):
+        axes.plot(own[f"{key}_interval"], [row, row], "-", color=COLOURS[0])
+        axes.plot(own[key], row, "o", color=COLOURS[0])
+        if own["seeds"] > 1:
+            seeds = own[f"{key}_by_seed"]
+            axes.plot(seeds, [row] * len(seeds), "|", color=COLOURS[1], markersize=11)
+    axes.set_yticks(range(len(entries)), ["\n".join(_wrapped(name)) for name in entries], size=8)
+    axes.set(ylim=(len(entries) - 0.5, -0.5), xlabel=(SHARES | SCORES)[key])
+    _value_axis(axes, in_percent=key in SHARES)
+
+
+def _value_axis(axes: Axes, *, in_percent: bool) -> None:
+    axes.xaxis.set_major_locator(MaxNLocator(5))
+    axes.xaxis.set_major_formatter(lambda x, _: f"{100 * x:g}%" if in_percent else f"{x:g}")
+    axes.grid(axis="x", alpha=0.3)
 
 
 def _accuracy(axes: Axes, metrics: Json) -> None:
@@ -99,10 +140,8 @@ def _accuracy(axes: Axes, metrics: Json) -> None:
         axes.plot(entry[lead(metrics)], row, "o", color=colour)
     axes.set_yticks(range(len(entries)), [_short(name) for name, _, _ in entries])
     axes.invert_yaxis()
-    axes.xaxis.set_major_locator(MaxNLocator(5))
-    axes.xaxis.set_major_formatter(lambda share, _: f"{100 * share:g}%")
     axes.set_xlabel("Members in blue, rules in orange")
-    axes.grid(axis="x", alpha=0.3)
+    _value_axis(axes, in_percent=True)
 
 
 def _confusion(axes: Axes, outcome: Outcome, predicted: np.ndarray) -> None:

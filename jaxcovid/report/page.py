@@ -11,7 +11,9 @@ import numpy as np
 from PIL import Image
 
 from jaxcovid import __version__
-from jaxcovid.report import checks, figures, pictures, sheets
+from jaxcovid.models.variable_files import NOTICE
+from jaxcovid.report import checks, comparisons, figures, pictures, sheets
+from jaxcovid.report.sheet import Sheet
 from jaxcovid.runtime import storage
 
 
@@ -32,6 +34,36 @@ def write_report(
         *sheets.protocol(metrics),
         *(sheets.counts(metrics["data"]) if "data" in metrics else ()),
     ]
+    own = {"cases": cases, "recipe": recipe, "no_evidence": pictures.NO_EVIDENCE}
+    _write(folder, "report", metrics, tables, charts, checks=checks.checks(metrics), **own)
+
+
+def write_comparison(folder: Path, result: Mapping[str, Any]) -> None:
+    """For a study too."""
+    tables, charts = (
+        [comparisons.results(result), comparisons.tests(result)],
+        list(figures.comparison_charts(result)),
+    )
+    choice = comparisons.choice(result) if "chosen" in result else []
+    _write(
+        folder,
+        "comparison",
+        result,
+        tables,
+        charts,
+        checks=comparisons.checks(result),
+        choice=choice,
+    )
+
+
+def _write(
+    folder: Path,
+    template: str,
+    metrics: Mapping[str, Any],
+    tables: Sequence[Sheet],
+    charts: Sequence[figures.Chart],
+    **more: Any,
+) -> None:
     tables = [sheet for sheet in tables if sheet.rows]
     for sheet in tables:
         sheet.write(folder / "tables")
@@ -47,17 +79,15 @@ def write_report(
         lstrip_blocks=True,
     )
     environment.filters |= {"embedded": _embedded, "picture": _picture}
-    page = environment.get_template("report.html.jinja").render(
+    page = environment.get_template(f"{template}.html.jinja").render(
         metrics=metrics,
-        checks=checks.checks(metrics),
         lead=checks.lead(metrics),
         estimate=sheets.estimate,
         tables={sheet.name: sheet for sheet in tables},
         charts={chart.name: chart for chart in charts},
-        cases=cases,
-        recipe=recipe,
-        no_evidence=pictures.NO_EVIDENCE,
+        notice=NOTICE,
         version=__version__,
+        **more,
     )
     storage.write_text(folder / "report.html", page.encode(errors="replace").decode())
 

@@ -12,6 +12,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
+import filelock
+
 from jaxcovid.errors import InputError
 from jaxcovid.runtime import storage
 from jaxcovid.runtime.progress import log
@@ -42,6 +44,20 @@ class OutputFolder:
     @property
     def is_marked(self) -> bool:
         return self._ledger_file.exists()
+
+    @contextlib.contextmanager
+    def held(self) -> Iterator[None]:
+        """For this job alone, without an earlier one's drafts. The system frees a dead job's lock."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        try:
+            lock = filelock.FileLock(self.path / f"{MARKER}{self.kind}.lock").acquire(timeout=0)
+        except filelock.Timeout as error:
+            raise InputError(
+                f"Another process is writing to {self.path}. Wait, or use another folder."
+            ) from error
+        with lock:
+            storage.remove_drafts(self.path)
+            yield
 
     def record(self, digests: dict[str, str]) -> None:
         """Add files to the ledger."""

@@ -50,6 +50,11 @@ def remove(path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
+def remove_drafts(folder: Path) -> None:
+    for draft in list(folder.rglob(DRAFTS)):
+        remove(draft)
+
+
 def prune(folder: Path, top: Path) -> None:
     """Remove a folder if it is empty, then each empty one above it, short of `top`."""
     with contextlib.suppress(OSError):

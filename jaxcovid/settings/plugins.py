@@ -9,12 +9,16 @@ from jaxcovid.errors import InputError
 from jaxcovid.runtime import storage
 
 
+def digest_of(plugin: str | Path) -> str:
+    return storage.digest(Path(plugin).read_bytes().hex())
+
+
 def run_plugins(paths: Iterable[str | Path]) -> None:
     """Import each file once."""
     for path in map(Path, paths):
         if not path.is_file() or path.suffix != ".py":
             raise InputError(f"The plugin {path} is not a Python file.")
-        name = f"jaxcovid_plugin_{storage.digest(path.read_bytes().hex())}"
+        name = f"jaxcovid_plugin_{digest_of(path)}"
         if name in sys.modules:
             continue
         spec = importlib.util.spec_from_file_location(name, path)

@@ -168,7 +168,7 @@ class _Session:
     ) -> Iterator[Job]:
         members, columns = list(group.values()), programs.step.objective.columns()
         first, plans = members[0], [member.plan for member in members]
-        size, most = _bytes_to_train(first), FROZEN_STEPS if first.is_frozen else TUNED_STEPS
+        size, most = bytes_to_train(first), FROZEN_STEPS if first.is_frozen else TUNED_STEPS
         count, room = jax.local_device_count(), devices.room_for_training()
         # An objective's columns may have other levels in each split, and so other programs.
         levels = {member.whole_batch(columns).levels for member in members} if columns else ()
@@ -231,7 +231,7 @@ def _program_name(member: MemberTrainer) -> str:
     return storage.digest(settings_of(member.recipe, member.name, as_program=True), rates)
 
 
-def _bytes_to_train(member: MemberTrainer) -> int:
+def bytes_to_train(member: MemberTrainer) -> int:
     """An estimate from above, from its weights and from all that it computes from an image."""
     shapes, sample = member.initialiser.shapes, member.sample()
     program = jax.make_jaxpr(member.network.run)(shapes, sample).jaxpr
@@ -240,4 +240,4 @@ def _bytes_to_train(member: MemberTrainer) -> int:
         if any(id(value) in reached for value in equation.invars):
             reached |= {id(value): value for value in equation.outvars}
     activations = sum(value.aval.size for value in reached.values()) * len(member.plan.rows)
-    return BYTES_PER_WEIGHT * optax.tree.size(shapes) + BYTES_PER_ACTIVATION * activations
+    return BYTES_PER_WEIGHT * member.initialiser.size + BYTES_PER_ACTIVATION * activations
