@@ -40,9 +40,29 @@ CHANGES = {
 }
 
 
-# Fusion is varied beside the heads at no cost, since it needs no fits of its own.
-ABLATIONS = {
-    "parts": ["head.convlstm=0,128", "head.se_ratio=0,16", "fusion.rule=mean,sugeno"],
+INCEPTION = "--set=members={inception={backbone='inception_v3'}}"
+# Each study's folds, seeds and options. All but the last are of the default recipe.
+STUDIES = {
+    "parts": (
+        5,
+        3,
+        "--vary=head.convlstm=0,128",
+        "--vary=head.se_ratio=0,16",
+        "--vary=fusion.rule=mean,sugeno",
+    ),
+    "hidden-layer": (
+        5,
+        3,
+        "--set=head.se_ratio=0",
+        "--set=head.dense=[128]",
+        "--vary=head.convlstm=0,128",
+    ),
+    "members": (5, 3, '--vary=fusion.members=["resnet50"],["efficientnet_b0"],["mobilenet_v2"],[]'),
+    "inception": (3, 1, INCEPTION, "--vary=members.inception.stage=Mixed_5d,Mixed_6e,Mixed_7c"),
+    "rate": (
+        *(2, 1, "--recipe=covidconvlstm", INCEPTION, "--set=train.epochs=8"),
+        "--vary=train.learning_rate=2e-4,2e-5",
+    ),
 }
 
 
@@ -54,9 +74,10 @@ def systems(session):
 
 
 def ablation(session):
-    """Each study's tables stay in its folder."""
-    for name, varied in ABLATIONS.items():
-        out = str((session.options.out / "ablation" / name).resolve())
-        more = [f"--vary={text}" for text in varied]
-        case = {"case": name, "folds": 5, "seeds": 3, "more": more, "out": out} | data_of(session)
-        session.measure("jaxcovid", None, "pipelines.study", [case], {})
+    """Each study's tables stay in its folder. They share one cache of features."""
+    cases = [
+        {"case": name, "folds": folds, "seeds": seeds, "more": more, **data_of(session)}
+        | {"out": str((session.options.out / "ablation" / name).resolve())}
+        for name, (folds, seeds, *more) in STUDIES.items()
+    ]
+    session.measure("jaxcovid", None, "pipelines.study", cases, {})

@@ -173,9 +173,9 @@ class Model:
 
     def _explaining(self, few: bool) -> devices.Inference:
         maps = functools.partial(gradcam.ensemble_maps, self.ensemble, self.fuser.members)
-        return devices.Inference(
-            lambda own, batch: (batch[0], maps(own, batch)), self.ensemble.policy.hardware, few=few
-        )
+        target = self.ensemble.policy.hardware
+        rows = 1 if few and target.is_cpu else None  # with no padding
+        return devices.Inference(lambda own, x: (x[0], maps(own, x)), target, rows, few=few)
 
 
 def finish(

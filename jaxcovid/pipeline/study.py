@@ -9,13 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from jaxcovid import settings
+from jaxcovid import backbones, fusion, settings
 from jaxcovid.data import loading, manifest
 from jaxcovid.data.io import tables
 from jaxcovid.data.manifest import SPLITS, TEST
 from jaxcovid.errors import InputError, TrainingError
 from jaxcovid.evaluation.result_files import OUT_OF_FOLD
 from jaxcovid.evaluation.shortcuts import shortcut_baselines
+from jaxcovid.heads.standard import HEADS
 from jaxcovid.models.starting_weights import Loaded, load_backbones
 from jaxcovid.pipeline import protocols
 from jaxcovid.pipeline.study_fits import Fits
@@ -27,7 +28,9 @@ from jaxcovid.runtime.outputs import OutputFolder
 from jaxcovid.runtime.progress import log
 from jaxcovid.settings import variations
 from jaxcovid.settings.recipes import DEFAULT, Overrides, RecipeSource, to_toml
-from jaxcovid.training import sharing
+from jaxcovid.training.fits import Fit, Result, training
+from jaxcovid.training.objectives import OBJECTIVES
+from jaxcovid.training.optimisers import OPTIMISERS
 
 MAX_SEEDS = 100
 CHOSEN = "chosen.toml"
@@ -61,8 +64,7 @@ def study(
     first = variations.in_folds(next(iter(recipes.values())), folds)
     if not 1 <= seeds <= MAX_SEEDS:
         raise InputError(f"A study takes 1 to {MAX_SEEDS} seeds, not {seeds}.")
-    for own in recipes.values():
-        require_usable(own)
+    _require_all_usable(recipes)
     if any(own.data.validation != first.data.validation for own in recipes.values()):
         log.warning("All settings get the first one's data.validation, %g.", first.data.validation)
     keep_compiled_programs()
@@ -86,11 +88,11 @@ def study(
         log.info("%d settings x %d seeds x %d folds of %d images: %d of %d fits to do.", *sizes)
         with progress.bar("Study", len(missing), "fits") as advance:
 
-            def done(fit: sharing.Fit, result: sharing.Result | TrainingError) -> None:
+            def done(fit: Fit, result: Result | TrainingError) -> None:
                 fits.record(fit, result)
                 advance(1)
 
-            with sharing.training(missing, done):
+            with training(missing, done):
                 shortcuts = shortcut_baselines(fits.folds[0])
                 page = importlib.import_module("jaxcovid.report.page")
         fits.discard_weights()
@@ -109,6 +111,20 @@ def study(
             )
             page.write_comparison(draft, result)
     return result
+
+
+def _require_all_usable(recipes: Mapping[str, settings.Recipe]) -> None:
+    """All settings run in one process, where a name can stand for only one part."""
+    known: dict[tuple[int, str], Any] = {}
+    for setting, recipe in recipes.items():
+        require_usable(recipe)
+        for registry in (backbones.REGISTRY, HEADS, OBJECTIVES, OPTIMISERS, fusion.RULES):
+            for name, part in registry.items():
+                if known.setdefault((id(registry), name), part) is not part:
+                    raise InputError(
+                        f"A plugin of {setting} registers {name!r}, as an earlier one does. Give "
+                        "the two parts different names."
+                    )
 
 
 def _folds(data: loading.Data, recipe: settings.Recipe) -> list[loading.SplitData]:

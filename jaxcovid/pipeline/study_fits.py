@@ -22,10 +22,10 @@ from jaxcovid.runtime.progress import log
 from jaxcovid.settings.plugins import digest_of
 from jaxcovid.training import member_work
 from jaxcovid.training.features import Features, weights_digest
+from jaxcovid.training.fits import Fit, Result
 from jaxcovid.training.knobs import settings_of
 from jaxcovid.training.loop import Folders
 from jaxcovid.training.objectives import build_objective
-from jaxcovid.training.sharing import Fit, Result
 
 
 class Fits:

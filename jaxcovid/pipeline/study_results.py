@@ -18,8 +18,8 @@ from jaxcovid.pipeline import protocols
 from jaxcovid.pipeline.study_fits import Fits, name_of
 from jaxcovid.runtime import threads
 from jaxcovid.tasks.metrics import SMALLEST_PROBABILITY
+from jaxcovid.training.fits import Fit
 from jaxcovid.training.history import History
-from jaxcovid.training.sharing import Fit
 
 # By setting, then seed, fold and member.
 Plan = Mapping[str, Mapping[int, Sequence[Mapping[str, Fit]]]]

@@ -60,6 +60,9 @@ def spreading(
     unwanted = threading.Event()
     running: dict[Future[None], int] = {}
 
+    def is_full(size: int) -> bool:
+        return len(running) == workers or size + sum(running.values()) > room
+
     def await_one() -> None:
         for future in wait(running, return_when=FIRST_COMPLETED).done:
             del running[future]
@@ -68,7 +71,7 @@ def spreading(
     with ThreadPoolExecutor(workers) as pool:
         try:
             for job, size in jobs:
-                while running and (len(running) == workers or size + sum(running.values()) > room):
+                while running and (is_full(size) or any(future.done() for future in running)):
                     await_one()
                 running[pool.submit(job, unwanted)] = size
             yield

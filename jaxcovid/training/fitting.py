@@ -14,8 +14,8 @@ from jaxcovid.data.loading import SplitData
 from jaxcovid.data.manifest import TEST, VALIDATION
 from jaxcovid.errors import TrainingError
 from jaxcovid.models.ensemble import Ensemble
-from jaxcovid.training import sharing
 from jaxcovid.training.features import Features
+from jaxcovid.training.fits import Fit, Result, training
 from jaxcovid.training.history import Epoch
 from jaxcovid.training.loop import Folders
 from jaxcovid.training.objectives import Objective
@@ -70,23 +70,21 @@ def fitting(
     optimiser: optax.GradientTransformation | None = None,
 ) -> Iterator[dict[str, Trained]]:
     """Train on each named split. The block runs beside the last fits, and the result is whole after."""
-    fits: dict[tuple[str, str], sharing.Fit] = {}
+    fits: dict[tuple[str, str], Fit] = {}
     for split, (data, folders) in splits.items():
         for name, spec in model.recipe.members.items():
             title = name if split == MAIN else f"{name} without {split}"
             inputs = tuple(fits[split, part] for part in spec.inputs)
-            fits[split, name] = sharing.Fit(
-                title, model, name, data, features, folders.below(name), inputs
-            )
-    results: dict[sharing.Fit, sharing.Result] = {}
+            fits[split, name] = Fit(title, model, name, data, features, folders.below(name), inputs)
+    results: dict[Fit, Result] = {}
 
-    def done(fit: sharing.Fit, result: sharing.Result | TrainingError) -> None:
+    def done(fit: Fit, result: Result | TrainingError) -> None:
         if isinstance(result, TrainingError):
             raise result
         results[fit] = result if fit is fits[MAIN, fit.name] else result._replace(variables={})
 
     trained = {split: Trained({}, {}, {VALIDATION: {}, TEST: {}}) for split in splits}
-    with sharing.training(list(fits.values()), done, objective, optimiser):
+    with training(list(fits.values()), done, objective, optimiser):
         yield trained
     for (split, name), fit in fits.items():
         trained[split].variables[name], trained[split].epochs[name], scores = results[fit]

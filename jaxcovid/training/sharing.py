@@ -9,32 +9,18 @@
 
 import contextlib
 import functools
-import itertools
+import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
-import numpy as np
-import optax
 
-from jaxcovid.backbones import Variables
-from jaxcovid.data.loading import SplitData
-from jaxcovid.data.manifest import TEST, VALIDATION
-from jaxcovid.errors import TrainingError
-from jaxcovid.models.ensemble import Ensemble
-from jaxcovid.runtime import devices, hosts, storage, threads
-from jaxcovid.runtime.progress import log
+from jaxcovid.runtime import devices, threads
 from jaxcovid.runtime.target import Target
-from jaxcovid.training import loop, member_work, runners
-from jaxcovid.training.features import Features
+from jaxcovid.training import runners
 from jaxcovid.training.feeding import Feeder
-from jaxcovid.training.history import Epoch
-from jaxcovid.training.knobs import RATES, settings_of
 from jaxcovid.training.members import MemberTrainer
-from jaxcovid.training.objectives import Objective, build_objective
-from jaxcovid.training.optimisers import is_registered
 
 # Steps in one call to the devices. Slow steps come back sooner, for progress and checkpoints.
 FROZEN_STEPS, TUNED_STEPS = 48, 8
@@ -43,70 +29,27 @@ BYTES_PER_WEIGHT = 24
 # An activation and its gradient.
 BYTES_PER_ACTIVATION = 8
 
+# Work that ends early if its event is set, and the bytes that it needs.
 Job = tuple[Callable[[threading.Event], None], int]
 
 
-@dataclass(eq=False)
-class Fit:
-    """One member to train on one split.
+class Arrangement(NamedTuple):
+    """For some members that share their programs.
 
     Attributes:
-        inputs: The fits of the members that it is built on.
-        keep: Save its weights once it is trained, so that it need never be again.
+        width: How many train in step, in one job.
+        size: The bytes that such a job takes on a device.
+        runner_for: Gives the runner of that many.
     """
 
-    title: str
-    model: Ensemble
-    name: str
-    data: SplitData
-    features: Features
-    folders: loop.Folders
-    inputs: tuple["Fit", ...] = ()
-    keep: bool = True
-
-    @property
-    def depth(self) -> int:
-        return max((part.depth + 1 for part in self.inputs), default=0)
+    width: int
+    size: int
+    runner_for: Callable[[Sequence[MemberTrainer]], runners.Runner]
 
 
-class Result(NamedTuple):
-    """`scores` has the network's own probabilities for validation and for test."""
-
-    variables: Variables
-    epochs: list[Epoch]
-    scores: dict[str, np.ndarray]
-
-
-@contextlib.contextmanager
-def training(
-    fits: Sequence[Fit],
-    done: Callable[[Fit, Result | TrainingError], None],
-    objective: Objective | None = None,
-    optimiser: optax.GradientTransformation | None = None,
-) -> Iterator[None]:
-    """Train them all, and call `done` as each ends, on any thread. The block runs beside the last."""
-    session = _Session(fits, done, objective, optimiser)
-    trunks = (fit.features[trunk] for fit in fits for trunk in fit.model.members[fit.name].trunks)
-    later = list(dict.fromkeys(trunks))[1:] if jax.device_count() == 1 else []
-
-    def compile_ahead(unwanted: threading.Event) -> None:
-        for trunk in itertools.takewhile(lambda _: not unwanted.is_set(), later):
-            trunk.compile_ahead()  # a failure here shows when its features are computed
-
-    with threads.in_background(compile_ahead), contextlib.ExitStack() as running:
-        for _, level in itertools.groupby(sorted(fits, key=lambda f: f.depth), lambda f: f.depth):
-            running.close()
-            running.enter_context(_running(session.jobs(list(level))))
-        yield
-
-
-def _running(jobs: Iterator[Job]) -> contextlib.AbstractContextManager[None]:
-    if jax.device_count() == 1:
-        return threads.spreading(jobs, Target.local().streams, devices.room_for_training())
-    # Several devices must be given their programs in one order.
-    for job, _ in jobs:
-        job(threading.Event())
-    return contextlib.nullcontext()
+def has_threads() -> bool:
+    """Several devices must be given their programs in one order, and so by one thread."""
+    return jax.device_count() == 1
 
 
 def can_stack() -> bool:
@@ -114,121 +57,32 @@ def can_stack() -> bool:
     return jax.process_count() == 1 and (jax.device_count() > 1 or not Target.local().is_cpu)
 
 
-@dataclass
-class _Session:
-    fits: Sequence[Fit]
-    done: Callable[[Fit, Result | TrainingError], None]
-    objective: Objective | None
-    optimiser: optax.GradientTransformation | None
-    _built_on: dict[Fit, Result | TrainingError] = field(default_factory=dict)
-    _models: dict[str, tuple[MemberTrainer, runners.Programs]] = field(default_factory=dict)
-
-    def jobs(self, fits: list[Fit]) -> Iterator[Job]:
-        """Each with its bytes. Features are computed here, while earlier jobs run."""
-        groups: dict[Any, dict[Fit, MemberTrainer]] = {}
-        for fit in fits:
-            parts = {part.name: self._built_on[part] for part in fit.inputs}
-            if failures := [part for part in parts.values() if isinstance(part, TrainingError)]:
-                self._end(fit, failures[0])
-                continue
-            earlier = {name: part[0] for name, part in parts.items() if isinstance(part, Result)}
-            member = MemberTrainer(fit.model, fit.name, fit.data, fit.features, earlier)
-            key = _program_name(member), len(member.plan.rows), *map(id, member.sources)
-            groups.setdefault(key, {})[fit] = member
-        while groups:
-            yield from self._jobs_of_one_program(groups.pop(next(iter(groups))))
-
-    def _jobs_of_one_program(self, group: dict[Fit, MemberTrainer]) -> Iterator[Job]:
-        first = next(iter(group.values()))
-        objective = self.objective or build_objective(first.recipe.train)
-        if (name := _program_name(first)) not in self._models:
-            self._models[name] = first, runners.Programs(first, objective, self.optimiser)
-        model, programs = self._models[name]
-        waiting = {}
-        for fit, member in group.items():
-            member.inference = model.inference
-            finished = member_work.read_finished(fit.folders.checkpoints)
-            if all(hosts.gather_json(finished is not None)) and finished:
-                log.info("%s is already trained.", fit.title)
-                member.compute_features(training=False)
-                yield (lambda _, own=(fit, member, *finished): self._score(*own)), 0  # type: ignore[misc]
-            else:
-                waiting[fit] = member
-        for member in waiting.values():
-            member.compute_features(training=True)
-        if first.recipe.members[first.name].selection:
-            yield from ((functools.partial(self._select, *pair), 0) for pair in waiting.items())
-        elif waiting:
-            for member in waiting.values():
-                member.initialiser = model.initialiser
-            yield from self._trainings(waiting, programs)
-
-    def _trainings(
-        self, group: dict[Fit, MemberTrainer], programs: runners.Programs
-    ) -> Iterator[Job]:
-        members, columns = list(group.values()), programs.step.objective.columns()
-        first, plans = members[0], [member.plan for member in members]
-        size, most = bytes_to_train(first), FROZEN_STEPS if first.is_frozen else TUNED_STEPS
-        count, room = jax.local_device_count(), devices.room_for_training()
-        # An objective's columns may have other levels in each split, and so other programs.
-        levels = {member.whole_batch(columns).levels for member in members} if columns else ()
-        stacks = can_stack() and first.is_frozen and len(group) > 1 and len(levels) < 2
-        feeder = Feeder(plans, first.take, most, 1 if stacks else jax.device_count())
-        if stacks and feeder.is_resident and size <= room:
-            rounds = -(-len(group) // (count * (room // size)))
-            depth = -(-len(group) // (count * rounds))
-            make: Any = functools.partial(runners.Stack, peers=members, depth=depth)
-            width = count * depth
-        else:
-            feeder = Feeder(plans, first.take, most, jax.device_count()) if stacks else feeder
-            make, width = runners.Runner, 1
-
-        def train(fits: list[Fit], unwanted: threading.Event) -> None:
-            own = [group[fit] for fit in fits]
-            lanes = [
-                loop.Lane(fit.title, member, member.whole_batch(columns), fit.folders)
-                for fit, member in zip(fits, own, strict=True)
-            ]
-            loop.train(lanes, make(programs, feeder, own), unwanted)
-            for fit, lane in zip(fits, lanes, strict=True):
-                if lane.failure:
-                    self._end(fit, lane.failure)
-                else:
-                    self._keep(fit, lane.member, lane.best, lane.history.epochs)
-
-        for start in range(0, len(group), width):
-            yield functools.partial(train, list(group)[start : start + width]), size
-
-    def _select(self, fit: Fit, member: MemberTrainer, _: threading.Event) -> None:
-        self._keep(fit, member, member.select(), [])
-
-    def _keep(
-        self, fit: Fit, member: MemberTrainer, variables: Variables, epochs: list[Epoch]
-    ) -> None:
-        if fit.keep:
-            hosts.on_leader(lambda: member_work.keep(fit.folders.checkpoints, variables, epochs))
-        self._score(fit, member, variables, epochs)
-
-    def _score(
-        self, fit: Fit, member: MemberTrainer, variables: Variables, epochs: list[Epoch]
-    ) -> None:
-        try:
-            scores = {split: member.probabilities(variables, split) for split in (VALIDATION, TEST)}
-        except TrainingError as failure:
-            self._end(fit, failure)
-        else:
-            self._end(fit, Result(variables, epochs, scores))
-
-    def _end(self, fit: Fit, result: Result | TrainingError) -> None:
-        if any(fit in other.inputs for other in self.fits):
-            self._built_on[fit] = result
-        self.done(fit, result)
+def running(jobs: Iterator[Job]) -> contextlib.AbstractContextManager[None]:
+    """The jobs have all ended once the block has."""
+    if has_threads():
+        return threads.spreading(jobs, Target.local().streams, devices.room_for_training())
+    for job, _ in jobs:
+        job(threading.Event())
+    return contextlib.nullcontext()
 
 
-def _program_name(member: MemberTrainer) -> str:
-    spec = member.recipe.train
-    rates = [getattr(spec, key) for key in RATES] if is_registered(spec) else []
-    return storage.digest(settings_of(member.recipe, member.name, as_program=True), rates)
+def arrange(
+    members: Sequence[MemberTrainer], programs: runners.Programs, alike: bool
+) -> Arrangement:
+    """`alike` says that their batches have one form."""
+    first, plans, size = members[0], [member.plan for member in members], bytes_to_train(members[0])
+    steps, room = FROZEN_STEPS if first.is_frozen else TUNED_STEPS, devices.room_for_training()
+    # A tuned backbone fills a device on its own.
+    if can_stack() and first.is_frozen and alike and len(members) > 1 and size <= room:
+        feeder, count = Feeder(plans, first.take, steps, 1), jax.device_count()
+        if feeder.is_resident:
+            # Stacks of one depth, so that one program serves them all.
+            stacks = math.ceil(len(members) / (count * (room // size)))
+            depth = math.ceil(len(members) / (count * stacks))
+            stack = functools.partial(runners.Stack, programs, feeder, peers=members, depth=depth)
+            return Arrangement(count * depth, depth * size, stack)
+    feeder = Feeder(plans, first.take, steps, jax.device_count())
+    return Arrangement(1, size, functools.partial(runners.Runner, programs, feeder))
 
 
 def bytes_to_train(member: MemberTrainer) -> int:

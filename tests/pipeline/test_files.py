@@ -182,6 +182,20 @@ def test_a_run_of_format_1_resumes_and_loses_nothing(copy, images, fits):
     assert (fits, (copy / "kept" / "report.html").read_text()) == ([], "old")
 
 
+def test_a_run_of_format_1_keeps_the_split_of_its_seed(images, tmp_path, fits):
+    keys = {"seed": 5, "train.epochs": 1}
+    jaxcovid.train(images, tmp_path, TINY, overrides=keys | {"data.seed": 5})
+    identity, manifest = (
+        storage.read_json(tmp_path / "run.json")["identity"],
+        rows_of(tmp_path / "manifest.csv"),
+    )
+    del identity["data.seed"]
+    storage.write_json(tmp_path / "run.json", {"format": 1, "identity": identity})
+    for _ in range(2):
+        jaxcovid.train(images, tmp_path, TINY, overrides=keys)
+    assert (fits, rows_of(tmp_path / "manifest.csv")) == (["mobile", "plain"], manifest)
+
+
 def test_predictions_go_through_links_and_pipes(run, images, tmp_path, call):
     image, link, pipe = images / "COVID" / "0-0.png", tmp_path / "link.csv", tmp_path / "pipe"
     link.symlink_to(tmp_path / "real.csv")

@@ -87,7 +87,7 @@ def test_killed_runs_resume_to_the_same_predictions(undisturbed, images, tmp_pat
         wait_for(process, tmp_path, moment)
         process.kill()
         messages = process.communicate()[1]
-    assert "mobile is already trained" in messages
+    assert re.search("mobile(: resuming in epoch| is already trained)", messages)
     assert "plain: resuming in epoch" in messages
     command(*training(images, tmp_path), **devices(1))
     assert losses(tmp_path) == losses(undisturbed)

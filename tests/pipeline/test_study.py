@@ -226,3 +226,13 @@ def test_a_seed_changes_the_training_and_only_data_seed_the_split(run, images):
 
     assert splits("seed") == [row["split"] for row in rows_of(run / "manifest.csv")]
     assert splits("seed") != splits("data.seed")
+
+
+def test_two_plugins_cannot_share_a_name(patients, tmp_path):
+    for number in (1, 2):
+        code = f"jaxcovid.fusion.register_rule('twice', lambda s: s.mean(0) ** {number})"
+        (tmp_path / f"{number}.py").write_text(f"import jaxcovid\n{code}")
+    plugins = {"plugins": [[str(path)] for path in tmp_path.glob("*.py")]}
+    with pytest.raises(jaxcovid.InputError, match="registers 'twice'"):
+        study(patients, tmp_path / "study", vary=plugins)
+    del jaxcovid.fusion.RULES["twice"]
