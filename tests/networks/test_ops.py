@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from jaxcovid import ops
+from jaxcovid.ops.cpu import products
 from tests.helpers import relative_error
 
 
@@ -127,3 +128,12 @@ def test_batch_moments_ignore_padding():
     mean, variance = ops.BatchContext(np.array([1.0, 1, 0, 1, 0])).moments(x)
     np.testing.assert_allclose(mean, x[[0, 1, 3]].mean((0, 1, 2)), rtol=1e-6)
     np.testing.assert_allclose(variance, x[[0, 1, 3]].var((0, 1, 2)), rtol=1e-4)
+
+
+def test_the_quick_rounding_to_bfloat16_differs_only_at_ties():
+    bits = np.random.default_rng(0).integers(0, 2**32, 100_000, np.uint32)
+    # A CPU flushes the very smallest to zero.
+    values = bits[(bits & 0xFFFF != 0x8000) & (bits >> 23 & 0xFF > 10)].view(np.float32)
+    values = np.append(values, np.float32([0, np.inf, -np.inf, np.nan]))
+    ours, expected = jax.jit(products.to_bfloat16)(values), jnp.asarray(values).astype(jnp.bfloat16)
+    np.testing.assert_array_equal(np.float32(ours), np.float32(expected))

@@ -4,7 +4,6 @@ import subprocess
 import sys
 
 import chex
-import filelock
 import numpy as np
 import pytest
 
@@ -199,7 +198,7 @@ def test_a_run_folder_is_never_mixed_or_shared(run, images, tmp_path):
     with pytest.raises(InputError, match="other data"):
         jaxcovid.train(class_folders(tmp_path / "other", 9), folder, TINY)
     with (
-        filelock.FileLock(folder / run_folder.LOCK),
+        run_folder.RunFolder(folder, False).results.held(),
         pytest.raises(InputError, match="Another process"),
     ):
         jaxcovid.train(images, folder, TINY)

@@ -25,7 +25,7 @@ def rounded(x: jax.Array) -> jax.Array:
 
 
 def to_bfloat16(x: jax.Array) -> jax.Array:
-    """Add half a last place and cut the rest off. XLA's own conversion takes twice the steps."""
+    """Add half a last place to float32, and cut the rest off. XLA's way takes twice the steps."""
     power_of_two = (x.view(jnp.uint32) & jnp.uint32(0xFF800000)).view(jnp.float32)
     return ((x + power_of_two * 2**-8).view(jnp.uint32) >> 16).astype(jnp.uint16).view(jnp.bfloat16)
 
@@ -49,7 +49,8 @@ def _product(x: jax.Array, weights: jax.Array) -> jax.Array:
 
 
 def _forward(x: jax.Array, weights: jax.Array) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
-    x = to_bfloat16(x) if x.shape[-1] < WIDE else x.astype(jnp.bfloat16)
+    narrow = x.shape[-1] < WIDE and x.dtype == jnp.float32
+    x = to_bfloat16(x) if narrow else x.astype(jnp.bfloat16)
     # Kept as integers: a loop would widen all the bfloat16 that it has saved, at every turn.
     return _multiply(x, weights), (jax.lax.optimization_barrier(x.view(jnp.uint16)), weights)
 
