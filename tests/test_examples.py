@@ -89,7 +89,7 @@ def test_notebooks(name):
     assert shown & {"image/png", "image/svg+xml"}
 
 
-@pytest.mark.parametrize("page", ["fusion.md", "api.md", "extending.md"])
+@pytest.mark.parametrize("page", ["fusion.md", "api.md", "extending.md", "studies.md"])
 def test_docs(page, run, images):
     names = {"RUN": run, "DATA": images}
     result = doctest.testfile(str(ROOT / "docs" / page), False, globs=names, encoding="utf-8")

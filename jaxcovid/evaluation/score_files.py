@@ -161,8 +161,10 @@ def _read_table(path: Path) -> ScoreFile:
         and tables.column_key(name) not in NOT_SCORES
     }
     wide = {column: match for column, name in named.items() if (match := WIDE.fullmatch(name))}
+    # Beside columns that say that they are probabilities, any other is a note.
+    marked = [column for column, name in named.items() if CLASS_PREFIX.match(name)]
     members: dict[str, dict[str, int]] = {}
-    for column in wide or named:
+    for column in wide or (marked if len(marked) > 1 else named):
         member, name = wide[column].groups() if wide else (path.stem, named[column])
         prefix = CLASS_PREFIX.match(name)
         name = tables.composed(name[prefix.end() :] if prefix else name)

@@ -45,7 +45,8 @@ def read_score_set(paths: Sequence[Path], labels: Path | None = None) -> ScoreSe
 
 def join_files(parts: list[ScoreFile], labels: Path | None) -> tuple[ScoreSet, list[ScoreFile]]:
     """Also gives the files again, with their rows in its order."""
-    classes, parts = _common_classes(parts), list(parts)
+    parts = [_spelled_as(parts[0], part) for part in parts]
+    classes = _common_classes(parts)
     if labels:
         parts.append(_without_heading(read_labels(labels), parts[0]))
     parts = _in_one_order(_without_row_numbers(parts))
@@ -129,6 +130,14 @@ def _expand(path: Path) -> list[Path]:
     if not path.is_dir():
         return [path]
     return sorted(p for p in path.glob("[!.]*") if p.suffix.lower() in SUFFIXES)
+
+
+def _spelled_as(first: ScoreFile, part: ScoreFile) -> ScoreFile:
+    """With its classes in the first file's letter case, unless that tells two of them apart."""
+    spelling = {name.casefold(): name for name in first.classes or ()}
+    classes = [spelling.get(name.casefold(), name) for name in part.classes or ()]
+    is_clear = classes and len(set(classes)) == len(classes) == len(spelling)
+    return dataclasses.replace(part, classes=classes) if is_clear else part
 
 
 def _common_classes(parts: list[ScoreFile]) -> list[str]:

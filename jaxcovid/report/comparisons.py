@@ -16,7 +16,7 @@ def results(result: Json) -> Sheet:
     header = ["Setting" if is_study else "Result"]
     rows = [[name] for name in entries]
     for key in sorted(keys, key=lambda key: key != lead(result)):
-        header += [TITLES[key], *["SD"] * (key in spreads)]
+        header += [TITLES[key], *[f"{TITLES[key]} SD"] * (key in spreads)]
         for row, own in zip(rows, entries.values(), strict=True):
             row += [estimate(own, key), *[_amount(key, own[f"{key}_spread"])] * (key in spreads)]
     if is_study and len(entries) > 1:

@@ -74,3 +74,11 @@ def test_runs_a_study_and_predictions(run, images, tmp_path, call):
 def test_results_that_cannot_be_compared(other, message, tmp_path, call):
     status, _, errors = call("compare", scores(tmp_path / "good.csv", 0), other(tmp_path / "b.csv"))
     assert (status, message in errors) == (2, True), errors
+
+
+def test_notes_and_letter_case_change_nothing(tmp_path):
+    good, bad = scores(tmp_path / "good.csv", 0), scores(tmp_path / "bad.csv", 12)
+    expected = jaxcovid.compare([good, bad])
+    header, *lines = bad.read_text().splitlines()
+    table(bad, [(line, 0.5) for line in lines], f"{header.upper()},confidence")
+    assert jaxcovid.compare([good, bad]) == expected
