@@ -52,9 +52,12 @@ class Dropout(nn.Module):
     def __call__(self, x: jax.Array, batch: ops.BatchContext | None = None) -> jax.Array:
         if batch is None or batch.keys is None or self.rate == 0:
             return x
-        layer = zlib.crc32("/".join(self.path).encode())
+        layer = jnp.uint32(zlib.crc32("/".join(self.path).encode()))
 
         def draw(key: jax.Array) -> jax.Array:
-            return jax.random.bernoulli(jax.random.fold_in(key, layer), 1 - self.rate, x.shape[1:])
+            own = jax.random.wrap_key_data(
+                jax.random.key_data(key) ^ layer, impl=jax.random.key_impl(key)
+            )
+            return jax.random.bernoulli(own, 1 - self.rate, x.shape[1:])
 
         return jnp.where(jax.vmap(draw)(batch.keys), x / (1 - self.rate), 0)

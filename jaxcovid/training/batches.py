@@ -39,9 +39,9 @@ class Batch:
         """Of one value for each image, weighted as a loss should be."""
         return (self.weights * values).sum()
 
-    def context(self, key: jax.Array, first_row: Any = 0) -> ops.BatchContext:
+    def context(self, key: jax.Array) -> ops.BatchContext:
         """What a network's layers need in order to train on it."""
-        rows = first_row + np.arange(len(self.shares))
+        rows = np.arange(len(self.shares))
         return ops.BatchContext(
             (self.shares > 0) * 1.0, jax.vmap(jax.random.fold_in, (None, 0))(key, rows)
         )

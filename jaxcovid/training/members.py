@@ -23,7 +23,7 @@ from jaxcovid.training import feeding
 from jaxcovid.training.batches import GAP, Batch, BatchPlan, select_batches
 from jaxcovid.training.features import Features, take_all
 from jaxcovid.training.history import Epoch
-from jaxcovid.training.step import NETWORK, augmented
+from jaxcovid.training.step import NETWORK, augmented, row_keys
 
 FROZEN_ROWS_PER_CALL = 128
 
@@ -63,10 +63,10 @@ class MemberTrainer:
         """An epoch's inputs and batches, for one device: shuffled, balanced and augmented."""
         (rows,), (views,) = self.plan.epoch(epoch, 1)
         self._ensure(np.setdiff1d(rows, GAP), views=True)
-        whole, key = self.whole_batch(columns), jax.random.key(self.recipe.seed)
+        whole = self.whole_batch(columns)
         for step, own in enumerate(rows):
             batch = jax.tree.map(lambda x: x[0, 0], select_batches(whole, own[None, None]))
-            keys: Any = batch.context(jax.random.fold_in(key, epoch * len(rows) + step)).keys
+            keys = row_keys(self.recipe.seed, epoch * len(rows) + step, np.arange(len(own)))
             inputs: Any = self.take(np.where(own == GAP, own.max(), own), views[step])
             yield augmented(self.network, inputs, keys, self.recipe.augment), batch
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from jaxcovid import ops, settings
@@ -20,6 +21,8 @@ from jaxcovid.training.knobs import Knobs
 from jaxcovid.training.objectives import Objective
 
 RUNNING_AVERAGE_RATE = 0.1
+# Its multiples lie far apart among the 32-bit numbers.
+GOLDEN_RATIO = np.uint32(0x9E3779B9)
 NETWORK, OBJECTIVE = "network", "objective"
 
 
@@ -86,9 +89,9 @@ class Step:
     gradients: Callable[["Step", State, Rows], tuple[Variables, Extras]] = plain_gradients
 
     def __call__(self, state: State, inputs: Arrays, batch: Batch) -> State:
-        key = jax.random.fold_in(jax.random.key(state.knobs.seed), state.step)
-        keys = batch.context(key, jax.lax.axis_index(AXIS) * len(batch.shares)).keys
-        rows = Rows(augmented(self.network, inputs, keys, self.augment), batch, keys)  # type: ignore[arg-type]
+        places = jax.lax.axis_index(AXIS) * len(batch.shares) + jnp.arange(len(batch.shares))
+        keys = row_keys(state.knobs.seed, state.step, places)
+        rows = Rows(augmented(self.network, inputs, keys, self.augment), batch, keys)
         gradients, extras = self.gradients(self, state, rows)
         metrics, images = jax.lax.psum((extras.metrics, (batch.shares > 0).sum()), AXIS)
         updates, optimiser = optax.with_extra_args_support(self.optimiser(state.knobs)).update(
@@ -170,6 +173,17 @@ class Step:
             advance,
             state._replace(totals=optax.tree.zeros_like(state.totals)),
         )
+
+
+def row_keys(seed: Any, step: Any, places: Any) -> jax.Array:
+    """A key for each place of a step's batch.
+
+    Threefry needs its keys only to differ, and each `fold_in` would be a loop of its own to compile.
+    """
+    words = jnp.uint32(step), jnp.uint32(seed) * GOLDEN_RATIO + jnp.uint32(places)
+    return jax.random.wrap_key_data(
+        jnp.stack(jnp.broadcast_arrays(*words), -1), impl="threefry2x32"
+    )
 
 
 def augmented(network: Network, inputs: Arrays, keys: jax.Array, spec: settings.Augment) -> Arrays:
