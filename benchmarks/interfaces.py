@@ -7,7 +7,8 @@ COMMANDS = {
     **dict.fromkeys(("train", "evaluate", "predict"), IMAGES),
     "predict --cam": (1, 90),
     **dict.fromkeys(("audit", "export"), IMAGES),
-    "fuse": SAMPLES,
+    "study": IMAGES,
+    **dict.fromkeys(("fuse", "compare"), SAMPLES),
 }
 # Members, samples and classes.
 SCORES = ((3, 100, 2), (6, 50_000, 4))

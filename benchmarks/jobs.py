@@ -1,5 +1,7 @@
 """Decoding, feature selection, and whole jobs from files to fused metrics."""
 
+ROUNDS = 3
+
 
 def decoding(session):
     cases = [
@@ -24,6 +26,11 @@ def selection(session):
 
 def default_job(session):
     data = data_of(session)
+    # In turns, since a shared machine's speed drifts by more than the two differ.
+    for number in range(2, ROUNDS + 1):
+        case = {"case": f"default recipe, cold, round {number}", **data}
+        session.measure("jaxcovid", None, "pipelines.command", [case], {})
+        session.measure("PyTorch script", "torch", "pytorch_job.timed", [case])
     cases = [{"case": f"default recipe, {state}", **data} for state in ("cold", "warm")]
     predictions = [
         {"case": f"predict {count:,}, {state}", "predict": count, **data}

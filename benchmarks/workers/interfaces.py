@@ -18,6 +18,7 @@ from jaxcovid.runtime import storage
 SIDE, BUDGET = 320, 0.3
 RUN = SCRATCH / "run"
 RANDOM_WEIGHTS = "train.pretrained=false"
+TWO_RATES = ["--seeds=1", "--vary=train.learning_rate=1e-3,3e-3"]
 
 
 def command(case):
@@ -30,7 +31,9 @@ def command(case):
         "predict --cam": lambda: [out, RUN, _images(count)],
         "audit": lambda: [_images(count), "--out", out],
         "export": lambda: [_images(count), "--name", "timed", "--out", out],
+        "study": lambda: [_images(count), "--out", out, "--set", RANDOM_WEIGHTS, *TWO_RATES],
         "fuse": lambda: [_score_files(count)],
+        "compare": lambda: ["--labels", *sorted(_score_files(count).iterdir())],
     }.get(name, list)()
     # The inputs lie in the worker's own cache folder, which must outlive a cold start.
     os.environ["JAXCOVID_CACHE"] = str(SCRATCH / "cache")

@@ -68,10 +68,10 @@ def training(
     """Train them all, and call `done` as each ends, on any thread. The block runs beside the last."""
     schedule = _Schedule(fits, done, objective, optimiser)
     trunks = (fit.features[trunk] for fit in fits for trunk in fit.model.members[fit.name].trunks)
-    later = list(dict.fromkeys(trunks))[1:] if sharing.has_threads() else []
+    ahead = list(dict.fromkeys(trunks)) if sharing.has_threads() else []
 
     def compile_ahead(unwanted: threading.Event) -> None:
-        for trunk in itertools.takewhile(lambda _: not unwanted.is_set(), later):
+        for trunk in itertools.takewhile(lambda _: not unwanted.is_set(), ahead):
             trunk.compile_ahead()  # a failure here shows when its features are computed
 
     with threads.in_background(compile_ahead), contextlib.ExitStack() as running:
