@@ -7,13 +7,14 @@ import argparse
 import contextlib
 from pathlib import Path
 
-from benchmarks import fusion, interfaces, jobs, networks, systems
+from benchmarks import fusion, h100, interfaces, jobs, networks, presentation, systems
 from benchmarks.harness import OutOfTimeError, Session
 
 PARTS = {
     "inference": networks.inference,
     "training": networks.training,
     "layers": networks.layers,
+    "h100": h100.counts,
     "fusion": fusion.integrals,
     "selection": jobs.selection,
     "decoding": jobs.decoding,
@@ -37,6 +38,7 @@ def main():
     parser.add_argument("--backbones", nargs="+", default=list(networks.BACKBONES))
     parser.add_argument("--shapes", nargs="+", default=networks.SHAPES, metavar="BATCHxSIZE")
     parser.add_argument("--contenders", nargs="+", default=list(networks.CONTENDERS))
+    parser.add_argument("--cases", default="", help="only those whose names match this pattern")
     parser.add_argument("--precision", choices=("auto", "float32"), default="auto")
     parser.add_argument("--batch-norm", choices=("stored", "batch"), default="stored")
     parser.add_argument("--minutes", type=float, help="stop after this long")
@@ -47,7 +49,7 @@ def main():
     session = Session(options)
     with contextlib.suppress(OutOfTimeError):
         for part in options.parts or PARTS:
-            with session.part(part):
+            with session.part(part, h100.write if part == "h100" else presentation.write):
                 PARTS[part](session)
 
 

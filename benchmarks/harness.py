@@ -6,6 +6,7 @@ import importlib.util
 import json
 import os
 import platform
+import re
 import subprocess
 import sys
 import tempfile
@@ -19,6 +20,10 @@ ROOT = Path(__file__).parents[1]
 PEERS = {
     "torch": ("timm", ["torch", "torchvision", "timm"]),
     "keras": ("tensorflow", ["tensorflow-cpu", "numpy<2.6", "pillow"]),
+    "cuda": (
+        "jax_cuda12_plugin",
+        ["--constraint", ROOT / "constraints.txt", f"--editable={ROOT}[cuda]"],
+    ),
     "numba": ("numba", ["numba"]),
     "pyfmtools": ("pyfmtools", ["pyfmtools", "numpy"]),
 }
@@ -42,14 +47,14 @@ class Session:
         self.results = []
 
     @contextlib.contextmanager
-    def part(self, name):
+    def part(self, name, write=presentation.write):
         self.options.out.mkdir(parents=True, exist_ok=True)
         self.path = self.options.out / f"{name}.json"
         self.results = json.loads(self.path.read_text())["results"] if self.path.exists() else []
         try:
             yield
         finally:
-            presentation.write(self.path.with_suffix(""), self.results, self.machine)
+            write(self.path.with_suffix(""), self.results, self.machine)
 
     @functools.cached_property
     def machine(self):
@@ -60,7 +65,8 @@ class Session:
     def measure(self, contender, environment, worker, cases, variables=KEEP_MEMORY):
         """Run the cases that are not yet recorded, in one process. A case is a dict with a name."""
         done = {(result["contender"], result["case"]) for result in self.results}
-        cases = [case for case in cases if (contender, case["case"]) not in done]
+        wanted = (case for case in cases if re.search(self.options.cases, case["case"]))
+        cases = [case for case in wanted if (contender, case["case"]) not in done]
         python = cases and self._python(environment)
         for result in self._call(python, worker, cases, variables) if python else ():
             self.results.append({"contender": contender, **result})

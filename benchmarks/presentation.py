@@ -44,8 +44,8 @@ def write(stem, results, machine):
         [
             f"# {stem.name}",
             ", ".join(f"{key} {value}" for key, value in (described | versions).items()),
-            _table(["Case", *contenders, "Against the best peer", "Of the ceiling"], summary),
-            _table(
+            table(["Case", *contenders, "Against the best peer", "Of the ceiling"], summary),
+            table(
                 ["Case", "Contender", "Runs", "Median over best", "Compile s", "Peak MB", "Notes"],
                 details,
             ),
@@ -75,7 +75,7 @@ def _share(row, machine):
     return f"{row[OURS]['flops'] * rate(row[OURS]) / machine['ceiling_gflops'] / 1e9:.0%}"
 
 
-def _table(header, rows):
+def table(header, rows):
     return "\n".join(
         "| " + " | ".join(row) + " |" for row in [header, ["---"] * len(header), *rows]
     )

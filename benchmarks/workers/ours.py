@@ -23,6 +23,7 @@ from jaxcovid.training.gradients import fastest_gradients
 from jaxcovid.training.knobs import Knobs
 from jaxcovid.training.objectives import CrossEntropy
 from jaxcovid.training.optimisers import build_optimiser
+from jaxcovid.training.programs import map_steps
 from jaxcovid.training.step import Shard, Step
 
 TASK = SingleLabel(("a", "b", "c"))
@@ -148,9 +149,8 @@ def _network(backbone, spec, policy):
 
 
 def _step(network, spec, policy):
-    gradients = functools.partial(fastest_gradients, policy)
     optimiser = functools.partial(build_optimiser, spec, {})
-    return Step(network, CrossEntropy(), optimiser, gradients=gradients)
+    return Step(network, CrossEntropy(), optimiser, policy, gradients=fastest_gradients)
 
 
 def _batch(size):
@@ -168,12 +168,12 @@ def _time_steps(network, inputs, given, optimiser, policy):
     steps = 1 if jax.default_backend() == "cpu" else 8
     each = (np.arange(len(inputs), dtype=np.int32), batch)
     shard = Shard((inputs[None],), *jax.tree.map(lambda x: np.stack([x] * steps)[None], each))
-    shard, run = jax.device_put(shard), devices.map_training(step.repeat, policy.hardware)
+    shard, run = jax.device_put(shard), map_steps(step)
 
     def call():
         nonlocal state
-        state = run(state, np.int32(steps), shard)
-        assert np.isfinite(state.totals["loss"])
+        state, report = run(state, np.int32(steps), shard)
+        assert np.isfinite(report.totals["loss"])
 
     return timed(call, steps * len(inputs)) | _device_memory()
 

@@ -1,5 +1,6 @@
 """The `jaxcovid` command: arguments and printing, nothing else."""
 
+import contextlib
 import gc
 import io
 import os
@@ -16,10 +17,16 @@ def run(arguments: Sequence[str]) -> int:
     from cyclopts import CycloptsError
 
     from jaxcovid.cli.commands import app
+    from jaxcovid.runtime import termination
     from jaxcovid.runtime.progress import printable
 
+    resumes = list(arguments[:1]) in (["train"], ["demo"], ["study"])
     try:
-        return app(list(arguments), exit_on_error=False, print_error=False) or 0
+        with termination.heeding() if resumes else contextlib.nullcontext():
+            return app(list(arguments), exit_on_error=False, print_error=False) or 0
+    except termination.Terminated:
+        print(termination.MESSAGE, file=sys.stderr)
+        return termination.STATUS
     except CycloptsError as error:
         message = f"{error} See `jaxcovid --help`."
     except InputError as error:
@@ -30,7 +37,6 @@ def run(arguments: Sequence[str]) -> int:
     except OSError as error:
         message = f"{error.filename}: {error.strerror}." if error.filename else str(error)
     except KeyboardInterrupt:
-        resumes = list(arguments[:1]) in (["train"], ["demo"], ["study"])
         print("Interrupted." + " The same command resumes the run." * resumes, file=sys.stderr)
         return INTERRUPTED
     print(f"Error: {printable(message)}", file=sys.stderr)

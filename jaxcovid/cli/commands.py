@@ -39,6 +39,12 @@ Plugins = Annotated[
 ]
 Json = Annotated[bool, Parameter(name="--json", help="Print the result as one JSON object.")]
 Skip = Annotated[bool, Parameter(help="Leave out the files that cannot be read, and go on.")]
+Profile = Annotated[
+    bool, Parameter(help="Write a JAX trace of some seconds of training into logs/_profile.")
+]
+Deterministic = Annotated[
+    bool, Parameter(help="Make a GPU repeat its results exactly, at some cost in speed.")
+]
 Results = Annotated[Path | None, Parameter(help="A new folder for the results.")]
 
 
@@ -73,6 +79,8 @@ def train(
     classes: ClassMap = (),
     skip_unreadable: Skip = False,
     overwrite: bool = False,
+    profile: Profile = False,
+    deterministic: Deterministic = False,
     distributed: bool = False,
     coordinator: str | None = None,
     processes: int | None = None,
@@ -90,16 +98,24 @@ def train(
         process: This host's number, from 0.
     """
     from jaxcovid.cli import printing
-    from jaxcovid.runtime import hosts
+    from jaxcovid.runtime import clusters, hardware, hosts
 
+    if deterministic:
+        hardware.use_deterministic_operations()
     if distributed or (coordinator, processes, process) != (None, None, None):
-        hosts.join(coordinator, processes, process)
+        clusters.join(coordinator, processes, process)
     from jaxcovid.pipeline.train import train
 
     overrides = [*settings, *["data.skip_unreadable=true"] * skip_unreadable]
     with hosts.watching():
         metrics = train(
-            data, out, recipe, overrides=overrides, classes=_mapping(classes), overwrite=overwrite
+            data,
+            out,
+            recipe,
+            overrides=overrides,
+            classes=_mapping(classes),
+            overwrite=overwrite,
+            profile=profile,
         )
     if hosts.is_leader():
         printing.show(metrics, as_json, printing.metrics, out)
@@ -195,6 +211,8 @@ def study(
     classes: ClassMap = (),
     skip_unreadable: Skip = False,
     overwrite: bool = False,
+    profile: Profile = False,
+    deterministic: Deterministic = False,
     as_json: Json = False,
 ) -> int:
     """Cross-validate settings under several seeds, and choose one. Run again to resume or widen.
@@ -209,7 +227,10 @@ def study(
     """
     from jaxcovid.cli import printing
     from jaxcovid.pipeline.study import study
+    from jaxcovid.runtime import hardware
 
+    if deterministic:
+        hardware.use_deterministic_operations()
     result = study(
         data,
         out,
@@ -220,6 +241,7 @@ def study(
         overrides=[*settings, *["data.skip_unreadable=true"] * skip_unreadable],
         classes=_mapping(classes),
         overwrite=overwrite,
+        profile=profile,
     )
     printing.show(result, as_json, printing.comparison, out)
     return int(bool(result["failed"]))

@@ -14,12 +14,11 @@ import uuid
 from collections.abc import Iterable, Iterator, Sequence
 from errno import ENOSPC
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from jaxcovid.errors import InputError
-from jaxcovid.runtime import storage, user_cache
+from jaxcovid.runtime import storage, threads, user_cache
 
 KEY_BYTES = 16
 SEGMENT_BYTES = 64 << 20
@@ -57,18 +56,11 @@ class Store:
                     self._map(self._known[key])
         return key in self._places
 
-    def add(self, rows: Iterable[tuple[bytes, Any]]) -> None:
-        """Store `(key, row)` pairs, holding one segment in memory at a time."""
-        block = np.empty(max(SEGMENT_BYTES // self.row.itemsize, 1), self.row)
-        keys: list[bytes] = []
-        for key, row in rows:
-            block[len(keys)] = row
-            keys.append(key)
-            if len(keys) == len(block):
-                self._write(keys, block)
-                keys = []
-        if keys:
-            self._write(keys, block[: len(keys)])
+    def add(self, parts: Iterable[tuple[Sequence[bytes], np.ndarray]]) -> None:
+        """Store some keys' rows at a time. One segment fills while the one before is written."""
+        segments = self._segments_of(parts)
+        for _ in threads.map_ahead(lambda segment: self._write(*segment), segments, 1):
+            pass
 
     def take(self, keys: Sequence[bytes], field: str | None = None) -> np.ndarray:
         """The rows of keys that were found `in` the store, or one field of them."""
@@ -82,6 +74,25 @@ class Store:
                 # The pages stay in the system's cache, but stop counting as this process's own.
                 memory.madvise(mmap.MADV_DONTNEED)
         return result
+
+    def _segments_of(
+        self, parts: Iterable[tuple[Sequence[bytes], np.ndarray]]
+    ) -> Iterator[tuple[list[bytes], np.ndarray]]:
+        length = max(SEGMENT_BYTES // self.row.itemsize, 1)
+        keys: list[bytes] = []
+        for more, rows in parts:
+            while more:
+                if not keys:
+                    block = np.empty(length, self.row)
+                count = min(len(more), length - len(keys))
+                block[len(keys) : len(keys) + count] = rows[:count]
+                keys += more[:count]
+                more, rows = more[count:], rows[count:]
+                if len(keys) == length:
+                    yield keys, block
+                    keys = []
+        if keys:
+            yield keys, block[: len(keys)]
 
     def _write(self, keys: list[bytes], rows: np.ndarray) -> None:
         path = self.folder / f"{uuid.uuid4().hex}.{len(keys)}.rows"

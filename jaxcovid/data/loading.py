@@ -48,24 +48,29 @@ class SplitData:
         return [example._replace(split=split) for example, split in pairs]
 
 
-def load_splits(data: Data, recipe: settings.Recipe) -> SplitData:
+def load_splits(data: Data, recipe: settings.Recipe, cache: PixelCache | None = None) -> SplitData:
     """Read, check and split some collections, as `train` does."""
-    result = split_dataset(load_checked(data, recipe.data), recipe)
+    result = split_dataset(load_checked(data, recipe.data, cache), recipe)
     for warning in result.dataset.warnings:
         log.warning("%s", warning)
     return result
 
 
-def load_checked(data: Data, spec: settings.Data) -> Dataset:
-    dataset = load_dataset(data, spec)
+def load_checked(data: Data, spec: settings.Data, cache: PixelCache | None = None) -> Dataset:
+    dataset = load_dataset(data, spec, cache=cache)
     require_readable(dataset, spec.skip_unreadable, "--skip-unreadable (data.skip_unreadable=true)")
     return dataset
 
 
-def load_dataset(data: Data, spec: settings.Data, known: Sequence[str] | None = None) -> Dataset:
+def load_dataset(
+    data: Data,
+    spec: settings.Data,
+    known: Sequence[str] | None = None,
+    cache: PixelCache | None = None,
+) -> Dataset:
     collection = read_labelled(as_list(data), spec, known)
     order = mixed_order(collection.examples)
-    own, cache = hosts.share(order), PixelCache(spec.size)
+    own, cache = hosts.share(order), cache or PixelCache(spec.size)
     own_facts, own_failures = cache.scan([collection.examples[row].path for row in own])
     facts = hosts.gather(own_facts)[np.argsort(order)]
     causes = hosts.gather_json([(int(own[i]), cause) for i, cause in own_failures.items()])

@@ -54,14 +54,22 @@ def for_each_file(
 
 
 class PixelCache:
-    """Decoded images of one size, keyed by the content of their files."""
+    """Decoded images of one size, keyed by the content of their files.
+
+    Attributes:
+        scanned: The keys of the files that it has read, in order. It grows during a scan.
+    """
 
     def __init__(self, size: int) -> None:
         self.size = size
+        self.scanned: list[bytes] = []
         self.name = f"pixels-{size}-{_reader_digest()}"
         self._store = Store(
             self.name, np.dtype([("facts", FACTS), ("pixels", np.uint8, (size, size))])
         )
+
+    def __contains__(self, key: bytes) -> bool:
+        return key in self._store
 
     def scan(self, paths: Sequence[str]) -> tuple[np.ndarray, dict[int, str]]:
         """Read files, decoding those that are new. Gives their `FACTS`, and causes by position."""
@@ -73,15 +81,16 @@ class PixelCache:
             key = content_key(content)
             return key, None if key in self._store else self._decode(key, content, path)
 
-        def new_rows(advance: Callable[[int], None]) -> Iterator[tuple[bytes, np.ndarray]]:
+        def new_rows(advance: Callable[[int], None]) -> Iterator[tuple[list[bytes], np.ndarray]]:
             for index, result in enumerate(for_each_file(read, paths)):
                 advance(1)
                 if isinstance(result, UnreadableError):
                     failures[index] = result.cause
                     continue
                 keys[index], row = result
+                self.scanned.append(keys[index])
                 if row is not None:
-                    yield keys[index], row
+                    yield [keys[index]], row[None]
 
         # Every core already has a file of its own, and BLAS's threads would fight over them.
         with progress.bar("Reading", len(paths)) as advance, threadpool_limits(1, "blas"):

@@ -163,19 +163,20 @@ class Model:
 
     @functools.cached_property
     def _scorer(self) -> devices.Inference:
-        return devices.Inference(
-            lambda *both: self.ensemble.scores(*both), self.ensemble.policy.hardware
-        )
+        return devices.Inference(self.ensemble.scores, self.ensemble.policy.hardware)
 
     @functools.cached_property
     def _explainer(self) -> devices.Inference:
         return self._explaining(few=False)
 
     def _explaining(self, few: bool) -> devices.Inference:
-        maps = functools.partial(gradcam.ensemble_maps, self.ensemble, self.fuser.members)
+        def grad_cam(variables: Variables, batch: tuple[jax.Array, jax.Array]) -> Any:
+            maps = gradcam.ensemble_maps(self.ensemble, self.fuser.members, variables, batch)
+            return batch[0], maps
+
         target = self.ensemble.policy.hardware
         rows = 1 if few and target.is_cpu else None  # with no padding
-        return devices.Inference(lambda own, x: (x[0], maps(own, x)), target, rows, few=few)
+        return devices.Inference(grad_cam, target, rows, few=few)
 
 
 def finish(

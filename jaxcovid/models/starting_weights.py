@@ -17,7 +17,7 @@ from jaxcovid.runtime import threads
 from jaxcovid.runtime.target import Target
 from jaxcovid.tasks import Task
 
-# From this many on, drawing them repays an optimised program.
+# From this many on, drawing or copying them repays an optimised program.
 MANY_WEIGHTS = 4_000_000
 
 Loaded = dict[tuple[Any, ...], Variables]
@@ -80,6 +80,7 @@ class Initialiser:
 
         self.shapes = jax.eval_shape(fresh, np.uint32(0), np.uint32(0), given)
         self.size = sum(leaf.size for leaf in jax.tree.leaves(self.shapes))
+        self.is_small = self.size < MANY_WEIGHTS
         drawn = self.size - sum(leaf.size for leaf in jax.tree.leaves(given))
         compiled = jax.jit(fresh) if drawn > MANY_WEIGHTS else Target.local().hasty(fresh)
         self._fresh = threads.first_call_alone(compiled)

@@ -1,5 +1,6 @@
 """What layers call. Each function picks its path by a `Policy`; the CPU's own are in `cpu/`."""
 
+from jaxcovid.ops.control import repeat_while
 from jaxcovid.ops.cpu.scheduling import chain, micro_batch
 from jaxcovid.ops.layers import add_to_each, conv, dense, matmul, prepare_kernel, silu, store
 from jaxcovid.ops.normalisation import BatchContext
@@ -24,6 +25,7 @@ __all__ = [
     "micro_batch",
     "pool_to_grid",
     "prepare_kernel",
+    "repeat_while",
     "silu",
     "store",
 ]

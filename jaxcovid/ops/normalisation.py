@@ -17,12 +17,14 @@ class BatchContext(NamedTuple):
         keys: A random key for each row, so that draws do not depend on the device count.
         axis_name: The device axis that the batch is spread over.
         rate: The weight of this batch in running averages.
+        recompute: Memory is short: keep few activations for the backward pass.
     """
 
     mask: jax.Array
     keys: jax.Array | None = None
     axis_name: str | None = None
     rate: jax.Array | float = 0.1
+    recompute: bool = False
 
     def moments(
         self, x: jax.Array, running: Sequence[jax.Array] = ()

@@ -17,7 +17,7 @@ from jaxcovid.errors import InputError
 from jaxcovid.runtime import hosts, outputs, storage
 from jaxcovid.settings.plugins import digest_of
 from jaxcovid.training import member_work
-from jaxcovid.training.loop import Folders
+from jaxcovid.training.lanes import Folders
 
 FORMAT = 2
 STATE, OWNER = "run.json", f"{outputs.MARKER}work"

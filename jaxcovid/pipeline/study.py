@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxcovid import backbones, fusion, settings
 from jaxcovid.data import loading, manifest
+from jaxcovid.data.dataset import Dataset
 from jaxcovid.data.io import tables
 from jaxcovid.data.manifest import SPLITS, TEST
 from jaxcovid.errors import InputError, TrainingError
@@ -21,13 +22,14 @@ from jaxcovid.models.starting_weights import Loaded, load_backbones
 from jaxcovid.pipeline import protocols
 from jaxcovid.pipeline.study_fits import Fits
 from jaxcovid.pipeline.study_results import Plan, Results
-from jaxcovid.pipeline.train import require_usable
-from jaxcovid.runtime import progress, storage
+from jaxcovid.pipeline.train import reading, require_usable
+from jaxcovid.runtime import profiling, progress, storage
 from jaxcovid.runtime.compilation import keep_compiled_programs
 from jaxcovid.runtime.outputs import OutputFolder
 from jaxcovid.runtime.progress import log
 from jaxcovid.settings import variations
 from jaxcovid.settings.recipes import DEFAULT, Overrides, RecipeSource, to_toml
+from jaxcovid.training.features import Known
 from jaxcovid.training.fits import Fit, Result, training
 from jaxcovid.training.objectives import OBJECTIVES
 from jaxcovid.training.optimisers import OPTIMISERS
@@ -47,6 +49,7 @@ def study(
     overrides: Overrides = (),
     classes: Mapping[str, str] | None = None,
     overwrite: bool = False,
+    profile: bool = False,
 ) -> dict[str, Any]:
     """Cross-validate settings under several seeds, compare them, and choose one.
 
@@ -59,6 +62,7 @@ def study(
         seeds: How many, counting up from each recipe's `seed`.
         overrides: Keys to change in every setting.
         overwrite: Replace the results of a study of other images or folds.
+        profile: As for `train`.
     """
     recipes = variations.expand(recipe, vary, overrides, classes)
     first = variations.in_folds(next(iter(recipes.values())), folds)
@@ -73,7 +77,10 @@ def study(
         loaded: Loaded = {}
         for own in recipes.values():  # missing weights should cost no decoding
             load_backbones(own, loaded)
-        fits = Fits(folder.path, _folds(data, first), loaded)
+        trunks: Known = {}
+        with reading(first, load_backbones(first, loaded), trunks) as (pixels, _):
+            dataset = loading.load_checked(data, first.data, pixels)
+        fits = Fits(folder.path, _folds(dataset, first), loaded, trunks)
         if not overwrite:
             _require_same_folds(folder.path, fits.digest)
         plan: Plan = {
@@ -92,7 +99,8 @@ def study(
                 fits.record(fit, result)
                 advance(1)
 
-            with training(missing, done):
+            trace = folder.path / "logs" / profiling.FOLDER if profile else None
+            with profiling.tracing(trace), training(missing, done):
                 shortcuts = shortcut_baselines(fits.folds[0])
                 page = importlib.import_module("jaxcovid.report.page")
         fits.discard_weights()
@@ -127,8 +135,7 @@ def _require_all_usable(recipes: Mapping[str, settings.Recipe]) -> None:
                     )
 
 
-def _folds(data: loading.Data, recipe: settings.Recipe) -> list[loading.SplitData]:
-    dataset = loading.load_checked(data, recipe.data)
+def _folds(dataset: Dataset, recipe: settings.Recipe) -> list[loading.SplitData]:
     groups = dataset.groups(recipe.data.keep_copies_together)
     # Whatever is chosen here may then still be tested there.
     reserved = np.isin(groups, groups[dataset.column("split") == TEST])

@@ -21,10 +21,10 @@ from jaxcovid.runtime import storage
 from jaxcovid.runtime.progress import log
 from jaxcovid.settings.plugins import digest_of
 from jaxcovid.training import member_work
-from jaxcovid.training.features import Features, weights_digest
+from jaxcovid.training.features import Features, Known, weights_digest
 from jaxcovid.training.fits import Fit, Result
 from jaxcovid.training.knobs import settings_of
-from jaxcovid.training.loop import Folders
+from jaxcovid.training.lanes import Folders
 from jaxcovid.training.objectives import build_objective
 
 
@@ -35,14 +35,16 @@ class Fits:
         results: Without their weights.
     """
 
-    def __init__(self, folder: Path, folds: Sequence[SplitData], loaded: Loaded) -> None:
+    def __init__(
+        self, folder: Path, folds: Sequence[SplitData], loaded: Loaded, trunks: Known
+    ) -> None:
         self.folder, self.folds, self._loaded = folder, folds, loaded
         self.results: dict[Fit, Result] = {}
         self.failures: dict[Fit, TrainingError] = {}
         self._by_name: dict[str, Fit] = {}
         dataset = folds[0].dataset
         self._datasets: dict[int, Dataset] = {dataset.cache.size: dataset}
-        self._trunks: dict[Any, Any] = {}
+        self._trunks = trunks
         self._weights: dict[int, str] = {}
         keys = [key.hex() for key in dataset.keys(np.arange(len(dataset)))]
         labels = dataset.column("label").tolist()
@@ -58,7 +60,7 @@ class Fits:
             self._datasets[size] = dataclasses.replace(first, cache=PixelCache(size))
         dataset, weights = self._datasets[size], load_backbones(recipe, self._loaded)
         model = dataclasses.replace(build_ensemble(recipe, dataset.task), weights=weights)
-        features = Features(model, dataset, self._trunks)
+        features = Features(model, dataset.cache, self._trunks)
         for own in weights.values():
             self._weights[id(own)] = self._weights.get(id(own)) or weights_digest(own)
         columns = [dataset.column(c).tolist() for c in build_objective(recipe.train).columns()]

@@ -1,16 +1,19 @@
 """The main job: files to a trained, fused and evaluated model."""
 
+import contextlib
 import dataclasses
 import importlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from jaxcovid import settings
+from jaxcovid.backbones import Variables
 from jaxcovid.data import loading, manifest
 from jaxcovid.data.manifest import SPLITS, TEST, VALIDATION
+from jaxcovid.data.pixels import PixelCache
 from jaxcovid.evaluation.score_files import write_member_scores
 from jaxcovid.evaluation.shortcuts import shortcut_baselines
 from jaxcovid.inference import model_files
@@ -19,14 +22,14 @@ from jaxcovid.inference.model import finish
 from jaxcovid.models.ensemble import Ensemble, build_ensemble
 from jaxcovid.models.starting_weights import load_backbones
 from jaxcovid.pipeline import protocols, results, run_folder
-from jaxcovid.runtime import hosts, storage
+from jaxcovid.runtime import hardware, hosts, profiling, storage
 from jaxcovid.runtime.compilation import keep_compiled_programs
 from jaxcovid.runtime.progress import log
 from jaxcovid.settings import recipes
 from jaxcovid.settings.plugins import run_plugins
 from jaxcovid.tasks import SingleLabel
 from jaxcovid.training import fitting
-from jaxcovid.training.features import Features, weights_digest
+from jaxcovid.training.features import Features, Known, weights_digest
 from jaxcovid.training.knobs import Knobs
 from jaxcovid.training.objectives import build_objective
 from jaxcovid.training.optimisers import build_optimiser
@@ -43,6 +46,7 @@ def train(
     overrides: recipes.Overrides = (),
     classes: Mapping[str, str] | None = None,
     overwrite: bool = False,
+    profile: bool = False,
 ) -> results.Metrics:
     """Train a recipe, write its run folder, and return its test metrics.
 
@@ -54,6 +58,7 @@ def train(
         overrides: Recipe keys to change, such as `{"train.epochs": 3}`.
         classes: Classes to rename, merge, or (mapped to "") drop.
         overwrite: Replace the run in `out`, once the new one is whole.
+        profile: Write a JAX trace of some seconds of training into `logs/_profile`.
     """
     spec = recipes.load_recipe(recipe, overrides, classes)
     columns = require_usable(spec)
@@ -64,7 +69,8 @@ def train(
         weights = load_backbones(spec)
         identity = run_folder.identity_of(spec, {n: weights_digest(w) for n, w in weights.items()})
         hosts.on_leader(lambda: run.check(identity))
-        split = loading.load_splits(data, spec)
+        with reading(spec, weights) as (pixels, features):
+            split = loading.load_splits(data, spec, pixels)
         dataset = split.dataset
         loading.require_trainable(split)
         rounds = protocols.plan_rounds(dataset, spec)
@@ -82,13 +88,14 @@ def train(
 
         beside = hosts.on_leader(lambda: run.begin(identity, describe))
         ensemble = dataclasses.replace(build_ensemble(spec, split.task), weights=weights)
-        features, folders = Features(ensemble, dataset), run.work(beside)
+        folders = run.work(beside)
         splits = {fitting.MAIN: (split, folders)} | {
             name: (own, folders.below(protocols.folder_of(spec, name)))
             for name, own in rounds.items()
             if TEST in own.splits
         }
-        with fitting.fitting(ensemble, splits, features) as trained:
+        tracing = profiling.tracing(folders.logs / profiling.FOLDER if profile else None)
+        with tracing, fitting.fitting(ensemble, splits, features) as trained:
             shortcuts = hosts.on_leader(lambda: shortcut_baselines(split))
             importlib.import_module("jaxcovid.report.page")  # later, a core would wait for it
         scores = {name: own.scores for name, own in trained.items()}
@@ -106,6 +113,19 @@ def train(
             return metrics
 
         return results.Metrics(hosts.on_leader(publish))
+
+
+@contextlib.contextmanager
+def reading(
+    recipe: settings.Recipe, weights: dict[str, Variables], known: Known | None = None
+) -> Iterator[tuple[PixelCache, Features]]:
+    """The devices start on the images that the block decodes. Trunks need not know the classes."""
+    log.info("Using %s.", hardware.describe())
+    hardware.warn_of_an_unused_gpu()
+    pixels, ensemble = PixelCache(recipe.data.size), build_ensemble(recipe, SingleLabel(()))
+    features = Features(dataclasses.replace(ensemble, weights=weights), pixels, known)
+    with features.following(pixels):
+        yield pixels, features
 
 
 def require_usable(recipe: settings.Recipe) -> tuple[str, ...]:
@@ -128,7 +148,7 @@ def _write_results(
     outcome = protocols.outcome_of(model.recipe, split, trained.scores, model.fuser)
     with results.Scored(model, split.dataset, split.rows(TEST), outcome).writing(folder) as metrics:
         metrics |= {"data": loading.census(split), "pretrained": model.recipe.train.pretrained}
-        metrics |= {"training": trained.epochs, **more}
+        metrics |= {"training": trained.epochs, "hardware": hardware.describe(), **more}
         recorded = ["images", "shortcuts", *RECORDED, *(f"{key}_interval" for key in RECORDED)]
         model.record.update({key: metrics[key] for key in recorded})
         model_files.write(model, folder / "model")

@@ -1,4 +1,4 @@
-"""Several hosts as one job: joining them, sharing out rows, and collecting results."""
+"""Several hosts as one job: sharing out rows, and collecting results."""
 
 import contextlib
 import json
@@ -14,31 +14,6 @@ from jaxcovid.errors import InputError
 from jaxcovid.runtime import devices
 from jaxcovid.runtime.progress import log
 
-HEARTBEAT_SECONDS = 30
-
-
-def join(
-    coordinator: str | None = None, processes: int | None = None, process: int | None = None
-) -> None:
-    """Join a job, before any other use of JAX. With no arguments, JAX detects the cluster.
-
-    A coordinator on a loopback address listens there only.
-    """
-    local = coordinator is not None and coordinator.startswith(("localhost:", "127.", "[::1]:"))
-    try:
-        jax.distributed.initialize(
-            coordinator,
-            processes,
-            process,
-            coordinator_bind_address=coordinator if local else None,
-            heartbeat_timeout_seconds=HEARTBEAT_SECONDS,
-        )
-    except (ValueError, TypeError) as error:
-        raise InputError(
-            f"Could not join the other hosts: {error} Outside SLURM, Open MPI, Kubernetes or a TPU "
-            "pod, give --coordinator HOST:PORT, --processes N and --process I."
-        ) from error
-
 
 @contextlib.contextmanager
 def watching() -> Iterator[None]:
@@ -51,7 +26,7 @@ def watching() -> Iterator[None]:
     os.dup2(2, 1)
     try:
         # Gloo gives hosts half a minute to connect, so do it while they are still in step.
-        devices.meet()
+        devices.on_any_host([True]).block_until_ready()
         yield
     except (jax.errors.JaxRuntimeError, ValueError) as error:
         if not re.search("gloo|nccl|coordination", str(error), re.I):
@@ -107,6 +82,24 @@ def on_leader(action: Callable[[], Any]) -> Any:
     if failure:
         raise InputError(failure)
     return result
+
+
+class Poll:
+    """Whether any host has raised each of some flags, asked without holding the devices up.
+
+    Several hosts all get the same answer, which is to the question before.
+    """
+
+    def __init__(self) -> None:
+        self._asked: jax.Array | None = None
+
+    def __call__(self, *flags: bool) -> list[bool]:
+        if jax.process_count() == 1:
+            return list(flags)
+        answer = np.zeros(len(flags)) if self._asked is None else jax.device_get(self._asked)
+        # A flag that is answered now has yet to be lowered.
+        self._asked = devices.on_any_host((np.array(flags) > answer).tolist())
+        return list(map(bool, answer))
 
 
 def _gather_bytes(content: bytes) -> list[bytes]:

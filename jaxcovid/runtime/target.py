@@ -20,11 +20,13 @@ class Target:
         bfloat16: It multiplies bfloat16 faster than float32.
         streams: How many threads should call a compiled network at once. One image's layers are too
             small to share among cores, so a CPU runs one batch on each.
+        memory: The bytes that JAX may use on it. None for a CPU, which has the host's.
     """
 
     platform: str
     bfloat16: bool = True
     streams: int = 1
+    memory: int | None = None
 
     @staticmethod
     @functools.cache
@@ -32,17 +34,27 @@ class Target:
         if (platform := jax.default_backend()) == "cpu":
             cores = max(core_count() // jax.local_device_count(), 1)
             return Target(platform, cpu_features().get("AVX512BF16", False), cores)
+        device = jax.local_devices()[0]
         # NVIDIA GPUs before Ampere only emulate it.
-        capability = str(getattr(jax.local_devices()[0], "compute_capability", ""))
-        return Target(platform, capability.split(".")[0] not in ("5", "6", "7"))
+        bfloat16 = str(getattr(device, "compute_capability", "")).split(".")[0] not in (
+            "5",
+            "6",
+            "7",
+        )
+        return Target(platform, bfloat16, memory=(device.memory_stats() or {}).get("bytes_limit"))
 
     @property
     def is_cpu(self) -> bool:
         return self.platform == "cpu"
 
     @property
+    def callers(self) -> int:
+        """Threads for inference. A second one feeds an accelerator while the first waits for it."""
+        return max(self.streams, 2)
+
+    @property
     def images_per_call(self) -> int:
-        """The batch that keeps it busy in inference."""
+        """The batch that keeps it busy in inference, on images of the usual size."""
         return 8 if self.is_cpu else 128
 
     @property

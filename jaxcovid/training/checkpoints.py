@@ -31,8 +31,7 @@ class Checkpoints:
         self._last_saved = time.monotonic()
 
     def is_due(self) -> bool:
-        """By the leader's clock, so that all hosts agree."""
-        return hosts.gather_json(time.monotonic() - self._last_saved)[0] >= self.seconds_apart
+        return time.monotonic() - self._last_saved >= self.seconds_apart
 
     def save(self, step: int, tree: Any, notes: dict[str, Any]) -> None:
         """Every host calls this, and Orbax lets the leader write."""
@@ -56,7 +55,10 @@ class Checkpoints:
             whole = False
         if all(hosts.gather_json(whole)):
             return tree, saved["notes"]
-        log.warning("The checkpoint in %s is damaged, so its member starts again.", self.folder)
+        log.warning(
+            "The checkpoint in %s is damaged or of another version, so its member starts again.",
+            self.folder,
+        )
         self.close()
         hosts.on_leader(lambda: storage.remove(self.folder))
         return None

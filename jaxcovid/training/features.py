@@ -2,8 +2,9 @@
 
 import contextlib
 import functools
+import itertools
 import threading
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -13,15 +14,22 @@ import numpy as np
 from jaxcovid.backbones import Variables
 from jaxcovid.data.cache import Store, content_key
 from jaxcovid.data.dataset import Dataset
+from jaxcovid.data.pixels import PixelCache
 from jaxcovid.models.ensemble import Ensemble
-from jaxcovid.runtime import devices, progress, storage
+from jaxcovid.runtime import devices, progress, storage, threads
+
+# Fewer decoded images than this are left to wait for more.
+EARLY_IMAGES = 1024
+EARLY_PAUSE_SECONDS = 0.05
 
 
 class TrunkOutputs:
     """One trunk's outputs. View 0 is the image itself, and later views are augmented."""
 
-    def __init__(self, model: Ensemble, name: str, variables: Variables, dataset: Dataset) -> None:
-        self.name, self.variables, self.dataset = name, variables, dataset
+    def __init__(
+        self, model: Ensemble, name: str, variables: Variables, pixels: PixelCache
+    ) -> None:
+        self.name, self.variables, self.pixels = name, variables, pixels
         trunk, recipe = self.trunk, self.recipe = model.trunks[name], model.recipe
         self.target = model.policy.hardware
         # With no frozen block the outputs are still images, which each step augments afresh.
@@ -29,67 +37,80 @@ class TrunkOutputs:
         self._is_identity = trunk.backbone is None and not trunk.enhancements
         self._compiling = threading.Lock()
 
-    def ensure(self, rows: np.ndarray, view: int = 0) -> None:
+    def ensure(self, dataset: Dataset, rows: np.ndarray, view: int = 0) -> None:
         """Compute what the cache lacks of these rows."""
+        by_key = dict(zip(dataset.keys(rows), rows, strict=True))
         if self._is_identity:
-            self.dataset.load(rows)
-        elif len(missing := self._missing(rows, view)):
-            self.dataset.load(missing)
-            with contextlib.closing(self._compute(missing, view)) as outputs:
-                self._store.add(outputs)
+            dataset.load(rows)
+        elif missing := self._missing(list(by_key), view):
+            dataset.load(np.array([by_key[key] for key in missing]))
+            title = f"Features of {self.name}" + (f", view {view}" if view else "")
+            with progress.bar(title, len(missing)) as advance:
+                self._compute(missing, view, advance, threading.Event())
 
-    def compile_ahead(self) -> None:
+    def compute_until(self, unwanted: threading.Event, images: list[bytes]) -> None:
+        """As much as there is time for, of some images that are in the pixel cache."""
+        if not unwanted.is_set() and (missing := self._missing(images, 0)):
+            self._compute(missing, 0, lambda _: None, unwanted)
+
+    def compile_ahead(self, dataset: Dataset) -> None:
         """If there is much to compute, get the program ready, while the cores work on another's."""
-        if self._is_identity:
-            return
-        count = self.target.images_in_bulk
-        if len(missing := self._missing(np.arange(len(self.dataset)), 0)) >= count:
-            with self._compiling:
-                inference, prepared = self._compiled
-            blank = np.zeros((count, *(self.recipe.data.size,) * 2), np.uint8)
-            inference(prepared, lambda _: (blank, None), missing[:count])
+        if (
+            len(self._missing(dataset.keys(np.arange(len(dataset))), 0))
+            >= self.target.images_in_bulk
+        ):
+            blank = np.zeros((1, *(self.recipe.data.size,) * 2), np.uint8)
+            list(self._batches(lambda _: (blank, None), 1))
 
-    def take(self, rows: np.ndarray, views: np.ndarray) -> np.ndarray:
+    def take(self, images: list[bytes], views: np.ndarray) -> np.ndarray:
         if self._is_identity:
-            return self.dataset.pixels(rows)
-        return self._store.take(self._keys(rows, views), "output")
+            return self.pixels.take(images)
+        return self._store.take(list(map(self._key, images, views)), "output")
 
-    def _missing(self, rows: np.ndarray, view: int) -> np.ndarray:
-        keys = dict(zip(self._keys(rows, np.full(len(rows), view)), rows, strict=True))
+    def _missing(self, images: list[bytes], view: int) -> list[bytes]:
+        if self._is_identity:
+            return []
         with self._compiling:
             store = self._store
-        return np.array([row for key, row in keys.items() if key not in store], int)
+        return [image for image in dict.fromkeys(images) if self._key(image, view) not in store]
+
+    def _key(self, image: bytes, view: int) -> bytes:
+        if view % self.views:
+            return content_key(image + self._view_name + bytes(str(view), "ascii"))
+        return image
+
+    def _compute(
+        self,
+        images: list[bytes],
+        view: int,
+        advance: Callable[[int], None],
+        unwanted: threading.Event,
+    ) -> None:
+        keys = [self._key(image, view) for image in images]
+        # A view's randomness comes from its key, so it is the same wherever it is computed.
+        seeds = np.frombuffer(b"".join(keys), np.uint32).reshape(len(keys), -1)[:, 0]
+
+        def take(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
+            return self.pixels.take([images[row] for row in rows]), seeds[rows] if view else None
+
+        def stored(rows: np.ndarray, outputs: np.ndarray) -> tuple[list[bytes], np.ndarray]:
+            advance(len(rows))
+            flat = np.ascontiguousarray(outputs).reshape(len(rows), -1).view(np.uint8)
+            return [keys[row] for row in rows], flat.view(self._store.row)[:, 0]
+
+        with contextlib.closing(self._batches(take, len(images))) as batches:
+            wanted = itertools.takewhile(lambda _: not unwanted.is_set(), batches)
+            self._store.add(itertools.starmap(stored, wanted))
+
+    def _batches(self, take: Callable[[np.ndarray], Any], count: int) -> Any:
+        with self._compiling:
+            inference, prepared = self._compiled
+        return inference.batches(prepared, take, np.arange(count), full=True)
 
     @functools.cached_property
     def _compiled(self) -> tuple[devices.Inference, Variables]:
-        prepared = self.trunk.prepare(self.variables, self.recipe.data.size)
-        return devices.Inference(self._outputs, self.target, self.target.images_in_bulk), prepared
-
-    def _keys(self, rows: np.ndarray, views: np.ndarray) -> list[bytes]:
-        return [
-            content_key(key + self._view_name + bytes(str(view), "ascii"))
-            if view % self.views
-            else key
-            for key, view in zip(self.dataset.keys(rows), views, strict=True)
-        ]
-
-    def _compute(
-        self, rows: np.ndarray, view: int
-    ) -> Generator[tuple[bytes, tuple[np.ndarray]], None, None]:
-        def take(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
-            # A view's randomness comes from its key, so it is the same wherever it is computed.
-            keys = b"".join(self._keys(rows, np.full(len(rows), view)))
-            seeds = np.frombuffer(keys, np.uint32).reshape(len(rows), -1)[:, 0]
-            return self.dataset.pixels(rows), seeds if view else None
-
-        title = f"Features of {self.name}" + (f", view {view}" if view else "")
-        with progress.bar(title, len(rows)) as advance:
-            with self._compiling:
-                inference, prepared = self._compiled
-            for done, values in inference.batches(prepared, take, rows):
-                advance(len(done))
-                keys = self._keys(done, np.full(len(done), view))
-                yield from ((key, (value,)) for key, value in zip(keys, values, strict=True))
+        prepared = devices.replicate(self.trunk.prepare(self.variables, self.recipe.data.size))
+        return devices.Inference(self.features, self.target, self.target.images_in_bulk), prepared
 
     @functools.cached_property
     def _view_name(self) -> bytes:
@@ -102,14 +123,14 @@ class TrunkOutputs:
         name = storage.digest(
             program.as_text(),
             weights_digest(self.variables),
-            self.dataset.cache.name,
+            self.pixels.name,
             jaxlib.__version__,
             jax.local_devices()[0].device_kind,
         )
         output = program.out_info
         return Store(f"features-{name}", np.dtype([("output", output.dtype, output.shape[1:])]))
 
-    def _outputs(self, variables: Variables, inputs: tuple[jax.Array, Any]) -> jax.Array:
+    def features(self, variables: Variables, inputs: tuple[jax.Array, Any]) -> jax.Array:
         pixels, seeds = inputs
         keys = None if seeds is None else jax.vmap(jax.random.key)(seeds)
         return self.trunk(variables, pixels, keys, self.recipe.augment)
@@ -118,7 +139,10 @@ class TrunkOutputs:
         """Its text covers the network, its cut and precision, the enhancement and augmentation."""
         size = self.recipe.data.size
         pixels = jax.ShapeDtypeStruct((1, size, size), np.uint8)
-        return jax.jit(lambda *both: self._outputs(*both)).lower(self.variables, (pixels, seeds))
+        return jax.jit(lambda *both: self.features(*both)).lower(self.variables, (pixels, seeds))
+
+
+Known = dict[Any, TrunkOutputs]
 
 
 class Features(dict[str, TrunkOutputs]):
@@ -128,21 +152,39 @@ class Features(dict[str, TrunkOutputs]):
         known: One dictionary for several models of one data set lets those share too.
     """
 
-    def __init__(
-        self, model: Ensemble, dataset: Dataset, known: dict[Any, TrunkOutputs] | None = None
-    ) -> None:
+    def __init__(self, model: Ensemble, pixels: PixelCache, known: Known | None = None) -> None:
         known, recipe = {} if known is None else known, model.recipe
         for name, variables in model.trunk_variables().items():
             weights = tuple(map(id, jax.tree.leaves(variables)))
             key = model.trunks[name], weights, recipe.augment, recipe.data.size, recipe.data.seed
-            self[name] = known.setdefault(key, TrunkOutputs(model, name, variables, dataset))
+            self[name] = known.setdefault(key, TrunkOutputs(model, name, variables, pixels))
+
+    @contextlib.contextmanager
+    def following(self, pixels: PixelCache) -> Iterator[None]:
+        """During the block, compute the outputs of the images that it decodes into that cache."""
+
+        def follow(unwanted: threading.Event) -> None:
+            done = 0
+            while not unwanted.wait(EARLY_PAUSE_SECONDS):
+                ready = list(itertools.takewhile(pixels.__contains__, pixels.scanned[done:]))
+                if len(ready) >= EARLY_IMAGES:
+                    done += len(ready)
+                    for trunk in self.values():
+                        trunk.compute_until(unwanted, ready)
+
+        # A failure here comes again, and shows, when the rest is computed.
+        with threads.in_background(follow):
+            yield
 
 
 def take_all(
-    sources: Sequence[TrunkOutputs], rows: np.ndarray, views: np.ndarray | None = None
+    sources: Sequence[TrunkOutputs],
+    dataset: Dataset,
+    rows: np.ndarray,
+    views: np.ndarray | None = None,
 ) -> tuple[np.ndarray, ...]:
-    views = np.zeros(len(rows), int) if views is None else views
-    return tuple(source.take(rows, views) for source in sources)
+    images, views = dataset.keys(rows), np.zeros(len(rows), int) if views is None else views
+    return tuple(source.take(images, views) for source in sources)
 
 
 def weights_digest(variables: Variables) -> str:

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from jaxcovid.models.networks import Arrays
-from jaxcovid.runtime import devices, threads
+from jaxcovid.runtime import devices, memory, threads
 from jaxcovid.training.batches import GAP, Batch, BatchPlan, select_batches
 from jaxcovid.training.step import Shard
 
@@ -28,29 +28,36 @@ def rows_needed(plan: BatchPlan, spanned: int) -> list[np.ndarray]:
     return [rows if len(rows) else plan.rows[0, :1] for rows in held]
 
 
+def even_length(steps: int, most: int) -> int:
+    """Of a shard. An accelerator runs the padding of an epoch's last one, so there should be little."""
+    if steps <= most:
+        return steps
+    return min(range(most, most // 2, -1), key=lambda length: -steps % length)
+
+
 class Feeder:
     """Cuts the epochs of some plans into shards of at most `max_steps` steps, all of one shape.
 
     Args:
         spanned: How many devices share a batch: all, or one. With one, all plans read one copy of
             the data, and every device has it.
+        room: The bytes that the data may keep on a device.
     """
 
     def __init__(
-        self, plans: Sequence[BatchPlan], take: Take, max_steps: int, spanned: int
+        self, plans: Sequence[BatchPlan], take: Take, max_steps: int, spanned: int, room: int
     ) -> None:
         self.take, self.spanned, self.views = take, spanned, plans[0].views
         self._all_rows = np.setdiff1d(np.hstack([plan.rows for plan in plans]), GAP)
         first = rows_needed(plans[0], spanned)[0][:1]
-        row_bytes = sum(x.nbytes for x in take(first, np.zeros(1, int)))
+        self._row_bytes = row_bytes = memory.bytes_of(take(first, np.zeros(1, int)))
         # From all devices, so that every host compiles the same program.
         longest = max(len(rows) for plan in plans for rows in plan.held(spanned))
         self._length = len(self._all_rows) if spanned == 1 else longest
-        self.is_resident = row_bytes * self._length * self.views <= devices.room_for_data()
-        self.steps = min(max_steps, max(plan.steps for plan in plans))
+        self.is_resident = row_bytes * self._length * self.views <= room
         if not self.is_resident:
-            fitting = PREFETCH_BYTES // (row_bytes * len(plans[0].rows))
-            self.steps = int(np.clip(fitting, 1, self.steps))
+            max_steps = min(max_steps, max(PREFETCH_BYTES // (row_bytes * len(plans[0].rows)), 1))
+        self.steps = even_length(max(plan.steps for plan in plans), max_steps)
         self._held: list[bytes] = []
         self._resident: Arrays = ()
         self._uploading = threading.Lock()
@@ -86,9 +93,13 @@ class Feeder:
 
     def upload(self, rows: np.ndarray, views: np.ndarray) -> Arrays:
         """The inputs of `rows[device, place]`."""
-        arrays = self.take(rows.ravel(), views.ravel())
         put = devices.shard if self.spanned == jax.device_count() else devices.replicate
-        return put(tuple(x.reshape(*rows.shape, *x.shape[1:]) for x in arrays))
+
+        def piece(part: slice) -> Arrays:
+            arrays = self.take(rows[:, part].ravel(), views[:, part].ravel())
+            return put(tuple(x.reshape(len(rows), -1, *x.shape[1:]) for x in arrays))
+
+        return devices.in_pieces(piece, rows.shape[1], len(rows) * self._row_bytes)
 
     def _keep(self, held: list[np.ndarray]) -> Arrays:
         with self._uploading:

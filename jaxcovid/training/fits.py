@@ -18,13 +18,15 @@ from jaxcovid.errors import TrainingError
 from jaxcovid.models.ensemble import Ensemble
 from jaxcovid.runtime import hosts, storage, threads
 from jaxcovid.runtime.progress import log
-from jaxcovid.training import loop, member_work, runners, sharing
+from jaxcovid.training import loop, member_work, sharing
 from jaxcovid.training.features import Features
 from jaxcovid.training.history import Epoch
 from jaxcovid.training.knobs import RATES, settings_of
+from jaxcovid.training.lanes import Folders, Lane
 from jaxcovid.training.members import MemberTrainer
 from jaxcovid.training.objectives import Objective, build_objective
 from jaxcovid.training.optimisers import is_registered
+from jaxcovid.training.programs import Programs
 
 
 @dataclass(eq=False)
@@ -41,7 +43,7 @@ class Fit:
     name: str
     data: SplitData
     features: Features
-    folders: loop.Folders
+    folders: Folders
     inputs: tuple["Fit", ...] = ()
     keep: bool = True
 
@@ -67,12 +69,16 @@ def training(
 ) -> Iterator[None]:
     """Train them all, and call `done` as each ends, on any thread. The block runs beside the last."""
     schedule = _Schedule(fits, done, objective, optimiser)
-    trunks = (fit.features[trunk] for fit in fits for trunk in fit.model.members[fit.name].trunks)
-    ahead = list(dict.fromkeys(trunks)) if sharing.has_threads() else []
+    trunks = {
+        fit.features[trunk]: fit.data.dataset
+        for fit in fits
+        for trunk in fit.model.members[fit.name].trunks
+    }
 
     def compile_ahead(unwanted: threading.Event) -> None:
-        for trunk in itertools.takewhile(lambda _: not unwanted.is_set(), ahead):
-            trunk.compile_ahead()  # a failure here shows when its features are computed
+        for trunk, dataset in trunks.items():
+            if sharing.has_threads() and not unwanted.is_set():
+                trunk.compile_ahead(dataset)  # a failure here shows when its features are computed
 
     with threads.in_background(compile_ahead), contextlib.ExitStack() as running:
         for _, level in itertools.groupby(sorted(fits, key=lambda f: f.depth), lambda f: f.depth):
@@ -93,7 +99,7 @@ class _Schedule:
         self._inputs = {part for fit in fits for part in fit.inputs}
         self._built_on: dict[Fit, Result | TrainingError] = {}
         # By program: the first member to need it, whose compiled functions the others use.
-        self._compiled: dict[str, tuple[MemberTrainer, runners.Programs]] = {}
+        self._compiled: dict[str, tuple[MemberTrainer, Programs]] = {}
 
     def jobs(self, fits: list[Fit]) -> Iterator[sharing.Job]:
         """Each with its bytes. Features are computed here, while earlier jobs run."""
@@ -114,7 +120,7 @@ class _Schedule:
         first = next(iter(group.values()))
         objective = self.objective or build_objective(first.recipe.train)
         if (name := _program_name(first)) not in self._compiled:
-            self._compiled[name] = first, runners.Programs(first, objective, self.optimiser)
+            self._compiled[name] = first, Programs(first, objective, self.optimiser)
         owner, programs = self._compiled[name]
         waiting: list[Fit] = []
         for fit, member in group.items():
@@ -141,7 +147,7 @@ class _Schedule:
 
         def train(fits: list[Fit], unwanted: threading.Event) -> None:
             lanes = [
-                loop.Lane(fit.title, group[fit], group[fit].whole_batch(columns), fit.folders)
+                Lane(fit.title, group[fit], group[fit].whole_batch(columns), fit.folders)
                 for fit in fits
             ]
             loop.train(lanes, runner_for([lane.member for lane in lanes]), unwanted)

@@ -17,7 +17,7 @@ from jaxcovid.models.ensemble import Ensemble
 from jaxcovid.training.features import Features
 from jaxcovid.training.fits import Fit, Result, training
 from jaxcovid.training.history import Epoch
-from jaxcovid.training.loop import Folders
+from jaxcovid.training.lanes import Folders
 from jaxcovid.training.objectives import Objective
 
 # The name of the split whose weights are wanted. Of any other, only the scores are.
@@ -51,7 +51,7 @@ def fit(
         folders: For checkpoints and logs, by default temporary. Work found there is resumed, so it
             must be this very job's. Several hosts must share them.
     """
-    features = features or Features(model, data.dataset)
+    features = features or Features(model, data.dataset.cache)
     with contextlib.ExitStack() as stack:
         if folders is None:
             scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))

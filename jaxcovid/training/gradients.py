@@ -24,27 +24,37 @@ FACTORED_SIZE = 1 << 20
 Path = tuple[str, ...]
 
 
-def fastest_gradients(
-    policy: ops.Policy, step: Step, state: State, rows: Rows
-) -> tuple[Variables, Extras]:
+def fastest_gradients(step: Step, state: State, rows: Rows) -> tuple[Variables, Extras]:
     """Only the built-in parts are known well enough: any other head gets `plain_gradients`."""
-    params = flatten_dict(state.params[NETWORK])
-    heads = {path: getattr(own, "head", None) for path, own in step.network.walk()}
-    known = {path: head.spec for path, head in heads.items() if type(head) is StandardHead}
-    layers = [(*p, "head", f"dense{n + 1}") for p in known for n in range(len(known[p].dense))]
+    if step.micro_batch:
+        return in_micro_batches(step.micro_batch, step, state, rows)
+    params, policy = flatten_dict(state.params[NETWORK]), step.policy
+    layers = [
+        (*path, "head", f"dense{number + 1}")
+        for path, head in _heads(step).items()
+        if type(head) is StandardHead
+        for number in range(len(head.spec.dense))
+    ]
     if large := [path for path in layers if params[*path, DENSE_KERNEL].size >= FACTORED_SIZE]:
         return factored(large, policy.for_heads, step, state, rows)
-    tuned = [backbone for backbone in step.network.backbones() if backbone]
-    independent = (
-        step.objective.rowwise
-        and len(known) == len(heads)
-        and not any(spec.standardise or spec.convlstm for spec in known.values())
-        and all(isinstance(own, Backbone) and not own.batch_statistics for own in tuned)
-    )
     size = ops.micro_batch(len(rows.keys), sum(value.size for value in params.values()), policy)
-    if tuned and independent and size:
+    if size and allows_micro_batches(step):
         return in_micro_batches(size, step, state, rows)
     return plain_gradients(step, state, rows)
+
+
+def allows_micro_batches(step: Step) -> bool:
+    """Whether a backbone is tuned, and it is known that nothing mixes a batch's images."""
+    tuned = [backbone for backbone in step.network.backbones() if backbone]
+    return (
+        bool(tuned)
+        and step.objective.rowwise
+        and all(
+            type(head) is StandardHead and not (head.spec.standardise or head.spec.convlstm)
+            for head in _heads(step).values()
+        )
+        and all(isinstance(own, Backbone) and not own.batch_statistics for own in tuned)
+    )
 
 
 def factored(
@@ -111,3 +121,7 @@ def in_micro_batches(size: int, step: Step, state: State, rows: Rows) -> tuple[V
     gradients = optax.tree.add(direct, *unprepare(optax.tree.cast_like(indirect, prepared)))
     metrics = jax.tree.map(functools.partial(jnp.sum, axis=0), metrics)
     return jax.lax.psum(gradients, AXIS), Extras(metrics, state.collections)
+
+
+def _heads(step: Step) -> dict[Path, Any]:
+    return {path: getattr(own, "head", None) for path, own in step.network.walk()}

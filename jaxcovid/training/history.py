@@ -10,6 +10,7 @@ from jaxcovid.runtime import storage
 
 Epoch = dict[str, float]
 LINES, EVENTS = "metrics.jsonl", "events.out.tfevents.jaxcovid"
+SECONDS, WAITED = "_seconds", "_waited"
 
 
 @dataclass
@@ -17,7 +18,7 @@ class History:
     """A member's training so far.
 
     Attributes:
-        running: The images, seconds and summed metrics of the epoch in progress.
+        running: Of the epoch in progress: its images, summed metrics, and seconds by the clock.
     """
 
     epochs: list[Epoch] = field(default_factory=list)
@@ -32,14 +33,15 @@ class History:
     def epochs_since_best(self) -> int:
         return len(self.epochs) - 1 - self.best if self.epochs else 0
 
-    def add(self, totals: Epoch) -> None:
-        self.running = {name: self.running.get(name, 0) + float(totals[name]) for name in totals}
+    def add(self, totals: dict[str, Any]) -> None:
+        self.running |= {name: self.running.get(name, 0) + float(totals[name]) for name in totals}
 
-    def end_epoch(self, validation: Epoch) -> None:
-        images, seconds = self.running.pop("images"), self.running.pop("seconds")
+    def end_epoch(self, validation: Epoch, devices: int) -> None:
+        images, seconds, waited = map(self.running.pop, ("images", SECONDS, WAITED))
         means = {name: total / images for name, total in self.running.items()}
-        rate = {"images_per_second": images / seconds}
-        self.epochs.append({"epoch": len(self.epochs) + 1, **means, **validation, **rate})
+        means |= {name: float(value) for name, value in validation.items()}
+        speed = {"images_per_second": images / seconds, "waiting_for_data": waited / seconds}
+        self.epochs.append({"epoch": len(self.epochs) + 1, **means, **speed, "devices": devices})
         self.running = {}
 
 

@@ -10,7 +10,7 @@ from jaxcovid.runtime import storage
 from jaxcovid.runtime.progress import log
 from jaxcovid.training import history
 from jaxcovid.training.checkpoints import ORBAX
-from jaxcovid.training.loop import Folders
+from jaxcovid.training.lanes import Folders
 
 FINISHED, NOTES = "trained.safetensors", "epochs.json"
 # The folders of a protocol's rounds. No member's name starts with an underscore.

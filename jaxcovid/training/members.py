@@ -22,7 +22,6 @@ from jaxcovid.runtime import devices, hosts, progress
 from jaxcovid.training import feeding
 from jaxcovid.training.batches import GAP, Batch, BatchPlan, select_batches
 from jaxcovid.training.features import Features, take_all
-from jaxcovid.training.history import Epoch
 from jaxcovid.training.step import NETWORK, augmented, row_keys
 
 FROZEN_ROWS_PER_CALL = 128
@@ -46,9 +45,9 @@ class MemberTrainer:
     ) -> None:
         self.model, self.name, self.data, self.recipe = model, name, data, model.recipe
         self.network, self._spec = model.members[name].network, model.recipe.members[name]
-        features = features or Features(model, data.dataset)
+        features = features or Features(model, data.dataset.cache)
         self.sources = [features[trunk] for trunk in model.members[name].trunks]
-        self.take = functools.partial(take_all, self.sources)
+        self.take = functools.partial(take_all, self.sources, data.dataset)
         order = data.dataset.order
         self.rows = {split: order[data.splits[order] == split] for split in SPLITS}
         parts = {f"{PART}{i}": (earlier or {})[part] for i, part in enumerate(self._spec.inputs)}
@@ -73,7 +72,7 @@ class MemberTrainer:
     def probabilities(self, variables: Variables, split: str) -> np.ndarray:
         """The network's own, for the images of `data.rows(split)`."""
         self._ensure(hosts.share(self.rows[split]))
-        logits = self.logits(variables, split)[np.argsort(self.rows[split])]
+        logits = self._gathered(self.inference, variables, split)[np.argsort(self.rows[split])]
         if not np.isfinite(logits).all():
             raise TrainingError(f"{self.name} gives NaN or infinite scores on the {split} split.")
         return self.model.task.probabilities(logits).astype(np.float32)
@@ -88,19 +87,6 @@ class MemberTrainer:
             self._ensure(np.concatenate(rows + needed))
             self._ensure(np.concatenate(needed), views=True)
         self._ensure(np.concatenate(rows))
-
-    def logits(self, variables: Variables, split: str) -> np.ndarray:
-        """For the images of `rows[split]`, once their features are computed."""
-        return self._gathered(self.inference, variables, split)
-
-    def judge(self, logits: np.ndarray) -> Epoch:
-        """The metrics of its validation images."""
-        task, labels = self.model.task, self.data.dataset.labels[self.rows[VALIDATION]]
-        # Not weighted by class: one or two images of a rare one would then choose the epoch.
-        return {
-            "validation_loss": float(task.losses(logits, task.targets(labels)).mean()),
-            "validation_accuracy": float(task.is_right(logits, labels).mean()),
-        }
 
     def select(self) -> Variables:
         """The fitted variables of a member that uses selection, and no gradient."""
@@ -168,7 +154,7 @@ class MemberTrainer:
         rows = np.union1d(rows, self.rows[VALIDATION][:1]).astype(int)
         for source in self.sources:
             for view in range(source.views if views else 1):
-                source.ensure(rows, view)
+                source.ensure(self.data.dataset, rows, view)
 
     def _gathered(self, inference: devices.Inference, variables: Variables, split: str) -> Any:
         own = hosts.share(self.rows[split])
@@ -188,4 +174,8 @@ class MemberTrainer:
     def inference(self) -> devices.Inference:
         network, rows = self.network, FROZEN_ROWS_PER_CALL if self.is_frozen else None
         target = self.model.policy.hardware
-        return devices.Inference(lambda *both: network.run(*both).logits, target, rows)
+
+        def logits(variables: Variables, inputs: Arrays) -> jax.Array:
+            return network.run(variables, inputs).logits
+
+        return devices.Inference(logits, target, rows)

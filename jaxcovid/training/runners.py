@@ -1,96 +1,76 @@
-"""Two ways to run one step on the devices: a fit over all of them, or many fits side by side."""
+"""Two ways to run one step on the devices: a fit over all of them, or many fits side by side.
 
-import functools
+Nothing here waits for a device, once the first call has been made.
+"""
+
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import numpy as np
-import optax
 
-from jaxcovid.backbones import Variables
 from jaxcovid.data.manifest import VALIDATION
-from jaxcovid.models.networks import Arrays
-from jaxcovid.runtime import devices, threads
-from jaxcovid.training.batches import Batch
+from jaxcovid.runtime import devices, memory
+from jaxcovid.training.batches import GAP, Batch
 from jaxcovid.training.feeding import Feeder
-from jaxcovid.training.gradients import fastest_gradients
 from jaxcovid.training.knobs import Knobs
 from jaxcovid.training.members import FROZEN_ROWS_PER_CALL, MemberTrainer
-from jaxcovid.training.objectives import Objective
-from jaxcovid.training.optimisers import build_optimiser
-from jaxcovid.training.step import Shard, State, Step
+from jaxcovid.training.programs import Programs
+from jaxcovid.training.step import Report, Shard, State
+from jaxcovid.training.validation import Best, Truth, ValidationSet
 
 # A lane's next steps: how many, and their data. None if it has none.
 Turn = tuple[np.int32, Shard] | None
 
 
-class Programs:
-    """A member's compiled programs. They serve all that differ from it only in data and `Knobs`."""
-
-    def __init__(
-        self,
-        member: MemberTrainer,
-        objective: Objective,
-        optimiser: optax.GradientTransformation | None,
-    ) -> None:
-        recipe, policy, target = member.recipe, member.model.policy, member.model.policy.hardware
-        from_recipe = functools.partial(build_optimiser, recipe.train, member.pretrained())
-        self.step = step = Step(
-            *(member.network, objective, (lambda _: optimiser) if optimiser else from_recipe),
-            augment=recipe.augment,
-            averaging=recipe.train.average,
-            gradients=functools.partial(fastest_gradients, policy),
-        )
-
-        def repeat(state: State, turn: tuple[jax.Array, Shard], data: Arrays) -> State:
-            shard = jax.tree.map(lambda x: x[0], turn[1]._replace(data=data))
-            return step.repeat(state, turn[0], shard)
-
-        def validate(state: State, places: jax.Array, data: Arrays) -> tuple[jax.Array, Variables]:
-            variables = step.variables(state)
-
-            def logits(rows: jax.Array) -> jax.Array:
-                return step.network.run(variables, tuple(x[0, rows] for x in data)).logits
-
-            return jax.lax.collapse(jax.lax.map(logits, places), 0, 2), variables
-
-        self.start = threads.first_call_alone(target.hasty(step.start))
-        self.repeat = threads.first_call_alone(devices.map_training(step.repeat, target))
-        self.repeat_lanes = devices.map_lanes(repeat, target, donate=True)
-        self.validate_lanes = devices.map_lanes(validate, target)
-
-
 class Runner:
-    """One fit, with each batch spread over all the devices of all hosts."""
+    """One fit, with each batch spread over all the devices of all hosts.
+
+    Attributes:
+        state, best: On the devices, for all its lanes, once it has been given them by `begin`.
+    """
+
+    state: State
+    best: Best
 
     def __init__(
         self, programs: Programs, feeder: Feeder, members: Sequence[MemberTrainer]
     ) -> None:
         self.programs, self.feeder, self.members = programs, feeder, members
+        self._steps: devices.Program | None = None
 
-    def start(self, member: MemberTrainer, whole: Batch) -> tuple[State, Variables]:
-        """A member's first state, and its variables."""
+    def start(self, member: MemberTrainer, whole: Batch) -> tuple[State, Best]:
+        """A member before training."""
         plan, recipe = member.plan, member.recipe
         knobs = Knobs.of(recipe.train, plan.steps * recipe.train.epochs, recipe.seed)
-        variables = jax.device_get(member.initialise())
         sample = jax.tree.map(lambda x: x[: len(plan.rows)], whole)
-        return self.programs.start(variables, sample, knobs), variables
+        return self.programs.start(member.initialise(), sample, knobs)
 
-    def join(self, trees: Sequence[Any]) -> Any:
-        """One tree on the devices, from one for each lane."""
-        return devices.replicate(trees[0])
+    def begin(self, lanes: Sequence[tuple[State, Best]]) -> None:
+        self.state, self.best = devices.replicate(lanes[0])
+        self._validation = ValidationSet(self.members[0], self.best.variables)
 
     def split(self, tree: Any) -> list[Any]:
-        return [tree]
+        """One tree on the host for each lane."""
+        return [jax.device_get(tree)]
 
-    def repeat(self, state: State, turns: Sequence[Turn]) -> State:
-        return self.programs.repeat(state, *turns[0])  # type: ignore[misc]
+    def repeat(self, turns: Sequence[Turn]) -> Report:
+        count, shard = next(filter(None, turns))
+        arguments = self.state, devices.replicate(count), devices.shard(shard)
+        taken = 0 if self._steps else memory.bytes_of(self.best) + self._validation.size
+        self._steps = self._steps or self.programs.steps(*arguments, taken)
+        self.state, report = self._steps(*arguments)
+        return report
 
-    def validate(self, state: State) -> list[tuple[np.ndarray, Variables]]:
-        """Each lane's logits for its validation images, and the variables that gave them."""
-        variables = self.programs.step.variables(state)
-        return [(self.members[0].logits(variables, VALIDATION), variables)]
+    def end_epoch(self) -> dict[str, jax.Array]:
+        """Gives the validation metrics."""
+        variables = self.programs.variables(self.state)
+        now, scored = (variables, self.state.rate_scale), self._validation.score(variables)
+        return self._judged(*self.programs.end_epoch(self.best, now, scored))
+
+    def _judged(self, best: Best, rate_scale: jax.Array, metrics: Any) -> dict[str, jax.Array]:
+        self.state, self.best = self.state._replace(rate_scale=rate_scale), best
+        return metrics
 
 
 class Stack(Runner):
@@ -113,31 +93,39 @@ class Stack(Runner):
         held = np.unique(np.concatenate([peer.rows[VALIDATION] for peer in peers]))
         longest = max(len(peer.rows[VALIDATION]) for peer in peers)
         size = min(longest, FROZEN_ROWS_PER_CALL)
-        places = [np.searchsorted(held, member.rows[VALIDATION]) for member in members]
-        self._places = self.join([np.resize(own, (-(-longest // size), size)) for own in places])
-        self._validation = feeder.upload(held[None], np.zeros((1, len(held)), int))
 
-    def join(self, trees: Sequence[Any]) -> Any:
-        def stacked(*leaves: Any) -> np.ndarray:
-            shape = (*self._shape, *np.shape(leaves[0]))
-            return np.resize(np.stack(leaves), shape)  # spare lanes repeat the first ones
+        def places_and_truth(member: MemberTrainer) -> tuple[np.ndarray, Truth]:
+            own = member.rows[VALIDATION]
+            rows = np.pad(own, (0, longest + -longest % size - len(own)), constant_values=GAP)
+            return np.searchsorted(held, rows).astype(np.int32).reshape(-1, size), Truth.of(
+                member, rows
+            )
 
-        return devices.shard(jax.tree.map(stacked, *trees))
+        self._places, self._truth = self._join(list(map(places_and_truth, members)))
+        self._data = feeder.upload(held[None], np.zeros((1, len(held)), int))
+
+    def begin(self, lanes: Sequence[tuple[State, Best]]) -> None:
+        self.state, self.best = self._join(jax.device_get(lanes))
 
     def split(self, tree: Any) -> list[Any]:
         leaves, structure = jax.tree.flatten(jax.device_get(tree))
         places = list(np.ndindex(self._shape))[: len(self.members)]
         return [jax.tree.unflatten(structure, [x[*place, ...] for x in leaves]) for place in places]
 
-    def repeat(self, state: State, turns: Sequence[Turn]) -> State:
+    def repeat(self, turns: Sequence[Turn]) -> Report:
         _, any_shard = next(filter(None, turns))
         filled = [turn or (np.int32(0), any_shard) for turn in turns]
-        own = self.join([(count, shard._replace(data=())) for count, shard in filled])
-        return self.programs.repeat_lanes(state, own, any_shard.data)
+        own = self._join([(count, shard._replace(data=())) for count, shard in filled])
+        self.state, report = self.programs.stacked_steps(self.state, own, any_shard.data)
+        return report
 
-    def validate(self, state: State) -> list[tuple[np.ndarray, Variables]]:
-        outputs = self.split(self.programs.validate_lanes(state, self._places, self._validation))
-        return [
-            (logits[: len(member.rows[VALIDATION])], variables)
-            for member, (logits, variables) in zip(self.members, outputs, strict=True)
-        ]
+    def end_epoch(self) -> dict[str, jax.Array]:
+        own = self.state, self._places, self._truth
+        return self._judged(*self.programs.stacked_end_epoch(self.best, own, self._data))
+
+    def _join(self, trees: Sequence[Any]) -> Any:
+        def stacked(*leaves: Any) -> np.ndarray:
+            shape = (*self._shape, *np.shape(leaves[0]))
+            return np.resize(np.stack(leaves), shape)  # spare lanes repeat the first ones
+
+        return devices.shard(jax.tree.map(stacked, *trees))

@@ -1,6 +1,5 @@
 """The one train step, and the loop that runs many of them in one call to the devices."""
 
-import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -60,6 +59,13 @@ class Shard(NamedTuple):
     batches: Batch
 
 
+class Report(NamedTuple):
+    """What the host reads of a call, once the state has gone into the next one."""
+
+    totals: dict[str, jax.Array]
+    step: jax.Array
+
+
 class Extras(NamedTuple):
     """What a loss gives besides itself. The devices' `metrics` add up to the batch's."""
 
@@ -79,14 +85,19 @@ class Step:
     Attributes:
         averaging: The decay of a running average of the weights, which is then what is kept.
         gradients: `plain_gradients`, or a faster way to the same.
+        micro_batch: To save memory, differentiate this many of a device's images at a time.
+        recompute: To save memory, compute each tuned block again in the backward pass.
     """
 
     network: Network
     objective: Objective
     optimiser: Callable[[Knobs], optax.GradientTransformation]
+    policy: ops.Policy
     augment: settings.Augment = field(default_factory=settings.Augment)
     averaging: float = 0.0
     gradients: Callable[["Step", State, Rows], tuple[Variables, Extras]] = plain_gradients
+    micro_batch: int | None = None
+    recompute: bool = False
 
     def __call__(self, state: State, inputs: Arrays, batch: Batch) -> State:
         places = jax.lax.axis_index(AXIS) * len(batch.shares) + jnp.arange(len(batch.shares))
@@ -129,7 +140,9 @@ class Step:
     ) -> tuple[Output, Variables]:
         # Early on this is a plain mean of the batches so far, so short runs have sound statistics.
         rate = jnp.maximum(1 / (state.step + 1), RUNNING_AVERAGE_RATE)
-        context = ops.BatchContext((rows.batch.shares > 0) * 1.0, rows.keys, AXIS, rate)
+        context = ops.BatchContext(
+            (rows.batch.shares > 0) * 1.0, rows.keys, AXIS, rate, self.recompute
+        )
         variables = {"params": params[NETWORK], **state.collections[NETWORK]}
         # Flax draws every stream that is not given, such as "dropout", from this one.
         return self.network.apply(
@@ -158,21 +171,23 @@ class Step:
             params = optax.tree.bias_correction(state.average.ema, self.averaging, count)
         return {"params": params, **state.collections[NETWORK]}
 
-    def repeat(self, state: State, count: jax.Array, shard: Shard) -> State:
+    def repeat(self, state: State, count: jax.Array, shard: Shard) -> tuple[State, Report]:
         """The first `count` steps of a shard. Stops after a step whose loss is not finite."""
 
-        def advance(now: State) -> State:
-            pick = functools.partial(jax.tree.map, lambda x: x[now.step - state.step])
-            inputs = tuple(
-                x.at[pick(shard.indices)].get(mode="promise_in_bounds") for x in shard.data
-            )
-            return self(now, inputs, pick(shard.batches))
+        def advance(number: jax.Array, now: State) -> State:
+            indices, batch = jax.tree.map(lambda x: x[number], (shard.indices, shard.batches))
+            inputs = tuple(x.at[indices].get(mode="promise_in_bounds") for x in shard.data)
+            return self(now, inputs, batch)
 
-        return jax.lax.while_loop(
-            lambda now: (now.step - state.step < count) & jnp.isfinite(now.totals["loss"]),
+        end = state.step + count
+        state = ops.repeat_while(
+            lambda now: (now.step < end) & jnp.isfinite(now.totals["loss"]),
             advance,
             state._replace(totals=optax.tree.zeros_like(state.totals)),
+            len(shard.indices),
+            self.policy,
         )
+        return state, Report(state.totals, state.step)
 
 
 def row_keys(seed: Any, step: Any, places: Any) -> jax.Array:

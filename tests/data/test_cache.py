@@ -23,7 +23,7 @@ ROW = np.dtype([("values", np.float32, 250)])
 
 def fill(numbers):
     store = cache.Store("test", ROW)
-    store.add((key(number), (np.full(250, number),)) for number in numbers)
+    store.add(([key(number)], np.array([(np.full(250, number),)], ROW)) for number in numbers)
     return store
 
 
@@ -125,9 +125,11 @@ def test_views_are_computed_again_when_the_augmentation_changes(images, monkeypa
     dataset, rows = load_dataset(images, recipe.data), np.arange(2)
 
     def spread_of_a_view():
-        outputs = Features(jaxcovid.models.build_model(recipe, dataset.task), dataset)["plain"]
-        outputs.ensure(rows, 1)
-        return np.ptp(outputs.take(rows, np.ones(2, int)), axis=0).max()
+        outputs = Features(jaxcovid.models.build_model(recipe, dataset.task), dataset.cache)[
+            "plain"
+        ]
+        outputs.ensure(dataset, rows, 1)
+        return np.ptp(outputs.take(dataset.keys(rows), np.ones(2, int)), axis=0).max()
 
     assert spread_of_a_view() > 0
     monkeypatch.setattr("jaxcovid.models.ensemble.augment", lambda x, *_: 0 * x)

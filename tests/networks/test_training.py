@@ -1,5 +1,3 @@
-import functools
-
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -18,6 +16,7 @@ from jaxcovid.tasks import SingleLabel
 from jaxcovid.training import Batch, batches, feeding, gradients
 from jaxcovid.training.knobs import Knobs
 from jaxcovid.training.objectives import CrossEntropy
+from jaxcovid.training.programs import map_steps
 from jaxcovid.training.step import Shard, Step
 from tests.helpers import relative_error
 
@@ -97,11 +96,16 @@ def test_a_whole_step_follows_the_plain_gradient_of_each_tensor(case, policy, mo
     expected_loss, expected = jax.jit(jax.value_and_grad(loss))(variables["params"])
     # It keeps each gradient as it is, and changes no weight.
     recorder = optax.chain(optax.trace(0.0), optax.set_to_zero())
-    fastest = functools.partial(gradients.fastest_gradients, policy)
-    step = Step(network(policy), objective, lambda _: recorder, gradients=fastest)
+    step = Step(
+        network(policy),
+        objective,
+        lambda _: recorder,
+        policy,
+        gradients=gradients.fastest_gradients,
+    )
     start = devices.replicate(jax.jit(step.start)(variables, batch, Knobs.of(settings.Train())))
     shard = Shard((IMAGES[None],), *jax.tree.map(lambda x: x[None, None], (np.arange(10), batch)))
-    state = devices.map_training(step.repeat, policy.hardware)(start, np.int32(1), shard)
+    state, _ = map_steps(step)(start, np.int32(1), shard)
 
     assert used == [way]
     tolerance = 2e-2 if policy.bfloat16 else 1e-5
@@ -128,11 +132,11 @@ def test_prefetched_batches_are_the_resident_ones(monkeypatch):
     plan = batches.BatchPlan.deal(np.arange(23), 4, 3, seed=0)
     whole = Batch(*[np.ones(23, np.float32)] * 4, {}, TASK)
 
-    def inputs():
+    def inputs(room):
         def take(rows, views):
             return (np.float32(rows + 100 * views)[:, None],)
 
-        feeder = feeding.Feeder([plan], take, 4, 1)
+        feeder = feeding.Feeder([plan], take, 4, 1, room)
         shards = (
             (count, jax.device_get(shard)) for count, shard in feeder.epoch(plan, whole, 1, 0)
         )
@@ -140,9 +144,10 @@ def test_prefetched_batches_are_the_resident_ones(monkeypatch):
             [s.data[0][0][s.indices[0, :n], 0][s.batches.shares[0, :n] > 0] for n, s in shards]
         )
 
-    resident = inputs()
-    monkeypatch.setattr(devices, "room_for_data", lambda: 0)
-    np.testing.assert_array_equal(inputs(), resident)
+    resident = inputs(1 << 20)
+    np.testing.assert_array_equal(inputs(0), resident)
+    monkeypatch.setattr(devices, "PIECE_BYTES", 40)
+    np.testing.assert_array_equal(inputs(1 << 20), resident)
     assert sorted(resident % 100) == list(range(23))
     assert set(resident // 100) == {0, 1, 2}
 

@@ -8,7 +8,7 @@ from flax.traverse_util import flatten_dict
 
 import jaxcovid
 from jaxcovid import training
-from jaxcovid.training.loop import Folders
+from jaxcovid.training.lanes import Folders
 from tests.helpers import TINY, picture, save, table
 
 BASE = {

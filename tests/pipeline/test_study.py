@@ -8,9 +8,10 @@ import pytest
 from sklearn import metrics
 
 import jaxcovid
-from jaxcovid.runtime import devices
+from jaxcovid.runtime import memory
 from jaxcovid.settings import variations
 from jaxcovid.training import runners, sharing
+from jaxcovid.training.step import Step
 from tests.helpers import TINY, command, picture, probabilities, rows_of, save, start, table
 from tests.pipeline.test_scaling import wait_for
 
@@ -108,8 +109,8 @@ def test_widening_trains_only_what_is_new_with_one_program(
     study(patients, tmp_path, vary=RATES | {"fusion.rule": ["mean", "choquet"]})
     assert fits == []
     next(tmp_path.glob("fits/*")).write_bytes(b"PK damaged")
-    traced, repeat = [], runners.Step.repeat
-    monkeypatch.setattr(runners.Step, "repeat", lambda *all: traced.append(1) or repeat(*all))
+    traced, repeat = [], Step.repeat
+    monkeypatch.setattr(Step, "repeat", lambda *all: traced.append(1) or repeat(*all))
     wider = RATES | {"train.weight_decay": [0.0, 0.1], "train.epochs": [3, 2]}
     study(patients, tmp_path, vary=wider)
     assert (len(fits), len(traced)) == (6 * 2 * 3 + 1, 1)
@@ -150,18 +151,18 @@ def test_stacked_fits_stop_fail_and_resume_each_for_itself(patients, tmp_path, m
     options = {"vary": {"train.learning_rate": [0.05, 1e30]}, "seeds": 1}
     alone = study(patients, tmp_path / "alone", keys, **options)
     monkeypatch.setattr(sharing, "can_stack", lambda: True)
-    monkeypatch.setattr(devices, "room_for_training", lambda: 4 * sharing.BYTES_PER_WEIGHT)
+    monkeypatch.setattr(memory, "room_for_work", lambda: 4 * sharing.BYTES_PER_WEIGHT)
     monkeypatch.setattr(sharing, "bytes_to_train", lambda _: sharing.BYTES_PER_WEIGHT)
     calls, repeat = [], runners.Stack.repeat
 
-    def interrupted(stack, state, turns):
+    def interrupted(stack, turns):
         calls.append(len(turns))
         if len(calls) == 3:
             raise KeyboardInterrupt
-        return repeat(stack, state, turns)
+        return repeat(stack, turns)
 
     monkeypatch.setattr(runners.Stack, "repeat", interrupted)
-    monkeypatch.setattr("jaxcovid.training.loop.Checkpoints.is_due", lambda _: len(calls) == 2)
+    monkeypatch.setattr("jaxcovid.training.lanes.Checkpoints.is_due", lambda _: len(calls) == 2)
     with pytest.raises(KeyboardInterrupt):
         study(patients, tmp_path / "stacked", keys, **options)
     assert len(list(tmp_path.glob("stacked/checkpoints/*/orbax/[0-9]*"))) == 3
