@@ -80,17 +80,17 @@ def write(stem, results, _):
             result["case"],
             f"{max(own['peak_bytes'] for own in result['programs']) / 1e9:.1f}",
             f"{result['room'] / 1e9:.0f}",
+            f"{_launches_for_each_fit(result['programs']):.1f}",
             "{waits} in {epochs}".format(**result["notes"]),
         ]
         for result in results
     ]
-    summary = ["Job", "Largest program, GB", "JAX's share of the card", "Waits in epochs"]
+    summary = ["Job", "Largest program, GB", "JAX's share of the card"]
+    summary += ["Launches for each fit's step", "Waits of the host in epochs"]
     title = "# h100\n\nFor each step, or each call of another program, on one device. Not timings."
     text = "\n\n".join([title, table(header.split("|"), programs), table(summary, whole)])
     stem.with_suffix(".md").write_text(text + "\n")
     print(text)
-
-
 
 
 def _figures(step):
@@ -103,3 +103,8 @@ def _figures(step):
         f"{moved / BYTES_A_SECOND * 1e3:.3g}",
         f"{(quick / BFLOAT16_A_SECOND + slow / FLOAT32_A_SECOND) * 1e3:.3g}",
     ]
+
+
+def _launches_for_each_fit(programs):
+    steps = [own for own in programs if own["name"].endswith("steps")]
+    return sum(own["launches"] / own["steps"] for own in steps) / sum(own["fits"] for own in steps)

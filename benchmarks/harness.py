@@ -70,7 +70,8 @@ class Session:
         python = cases and self._python(environment)
         for result in self._call(python, worker, cases, variables) if python else ():
             self.results.append({"contender": contender, **result})
-            print(f"{contender}: {result['case']}: {presentation.figure(result)}", file=sys.stderr)
+            figure = presentation.figure(result) or "done"
+            print(f"{contender}: {result['case']}: {figure}", file=sys.stderr)
             self.path.write_text(
                 json.dumps({"machine": self.machine, "results": self.results}, indent=1)
             )

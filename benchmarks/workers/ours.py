@@ -112,6 +112,7 @@ def traffic(case):
     step, batch = _step(network, recipe.train, ensemble.policy), _batch(x.shape[0])
     variables = jax.eval_shape(network.init, jax.random.key(0), (x,))
     state = jax.eval_shape(step.start, variables, batch, Knobs.of(recipe.train))
+    state = state._replace(large=jax.eval_shape(step.large_kernels, state))
     program = jax.make_jaxpr(step.__call__, axis_env=[(devices.AXIS, 4)])(state, (x,), batch)
     sizes = {
         kind: sum(

@@ -11,11 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxcovid import ops
-from jaxcovid.backbones.layers import PREPARED, Layers, initial_value
+from jaxcovid.backbones.layers import PREPARED, Block, Layers, initial_value
 from jaxcovid.backbones.stages import Staged, Variables
 from jaxcovid.runtime.target import Target
 
-Blocks = Iterator[tuple[str, Callable[[Layers, jax.Array], jax.Array]]]
+Blocks = Iterator[tuple[str, Block]]
 
 
 class Backbone(Staged):
@@ -44,14 +44,21 @@ class Backbone(Staged):
         ready: Variables = self.get_variable(PREPARED, PREPARED, {})
         observed = batch if self.batch_statistics else None
         layers = Layers(self, self.policy, self.epsilon, observed, dict(ready))
+        run = layers.recomputed if batch is not None and batch.recompute else layers.run
         blocks: list[Callable[[jax.Array], jax.Array]] = [
             functools.partial(self._as_input, layers),
-            *(functools.partial(block, layers) for _, block in list(self.blocks())[self.span()]),
-            *([functools.partial(ops.pool_to_grid, cells=grid)] if grid else []),
+            *(functools.partial(run, block) for _, block in list(self.blocks())[self.span()]),
+            *(
+                [functools.partial(ops.pool_to_grid, cells=grid, policy=self.policy)]
+                if grid
+                else []
+            ),
         ]
         if ready and batch is None:
             return ops.chain(blocks, x, self.small_map, self.policy)
         y = functools.reduce(lambda y, block: block(y), blocks, x)
+        for name, value in {} if self.is_initializing() else layers.observed.items():
+            self.put_variable("batch_stats", name, value)
         if self.is_mutable_collection(PREPARED) and not self.is_initializing():
             self.put_variable(PREPARED, PREPARED, layers.prepared)
         # A train step that prepares the weights itself has also cut the batch to size.

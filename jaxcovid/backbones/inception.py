@@ -7,6 +7,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
+from jaxcovid import ops
 from jaxcovid.backbones.cnn import Backbone, Blocks
 from jaxcovid.backbones.layers import Layers
 
@@ -51,7 +52,7 @@ def _unit(
 ) -> jax.Array:
     return net.conv(
         x, f"{name}.conv", width, size,
-        stride=stride, padded=padded and stride == 1, norm=f"{name}.bn", act=nn.relu,
+        stride=stride, padded=padded and stride == 1, norm=f"{name}.bn", act=ops.relu,
     )  # fmt: skip
 
 

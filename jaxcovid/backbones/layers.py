@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -40,7 +40,7 @@ class Grey(NamedTuple):
 class Layers:
     """Applies layers with a bound module's variables.
 
-    With a `batch`, batch norm uses and records that batch's statistics.
+    With a `batch`, batch norm uses that batch's statistics, and puts new averages in `observed`.
     Without one it uses the stored statistics, folded into the kernel. Each layer's weights are
     made ready once, into `prepared`.
     """
@@ -51,6 +51,21 @@ class Layers:
     batch: ops.BatchContext | None
     prepared: dict[str, Any]
     grey: Grey | None = None
+    observed: dict[str, jax.Array] = field(default_factory=dict)
+
+    def run(self, block: "Block", x: jax.Array) -> jax.Array:
+        return block(self, x)
+
+    def recomputed(self, block: "Block", x: jax.Array) -> jax.Array:
+        """`run`, keeping only `x` for the backward pass."""
+
+        def pure(x: jax.Array) -> tuple[jax.Array, dict[str, jax.Array]]:
+            own = replace(self, prepared=dict(self.prepared), observed={})
+            return block(own, x), own.observed
+
+        y, observed = jax.checkpoint(pure)(x)
+        self.observed |= observed
+        return y
 
     def colour(self, images: jax.Array, mean: np.ndarray, std: np.ndarray) -> jax.Array:
         """Grey images from 0 to 255 as normalised RGB.
@@ -106,11 +121,7 @@ class Layers:
         kernel, offset = self.prepared[name]
         y = convolve(grey.levels if grey else x, kernel)
         if offset is not None:
-            y = (
-                ops.add_to_each(y, offset, self.policy)
-                if offset.ndim > 1
-                else y + offset.astype(y.dtype)
-            )
+            y = ops.add_to_each(y, offset, self.policy)
         y = self.norm(y, norm) if norm and learns else y
         return y if act is None else act(y)
 
@@ -121,7 +132,8 @@ class Layers:
         elif name not in self.prepared:
             self.prepared[name] = self._affine(name, *self._stored(name, x.shape[-1:]))
         scale, offset = self.prepared[name]
-        return x * scale.astype(x.dtype) + offset.astype(x.dtype)
+        # In float32: the gradients of the two nearly cancel.
+        return (x.astype(jnp.float32) * scale + offset).astype(x.dtype)
 
     def max_pool(self, x: jax.Array, size: int, stride: int, padding: int = 0) -> jax.Array:
         return ops.max_pool(x, size, stride=stride, padding=padding, policy=self.policy)
@@ -143,9 +155,8 @@ class Layers:
     ) -> tuple[jax.Array, jax.Array]:
         stored = self._stored(norm, y.shape[-1:])
         moments = batch.moments(y, stored)
-        if not self.module.is_initializing():
-            for name, old, new in zip(_statistics(norm), stored, moments, strict=True):
-                self.module.put_variable("batch_stats", name, batch.blend(old, new))
+        for name, old, new in zip(_statistics(norm), stored, moments, strict=True):
+            self.observed[name] = batch.blend(old, new)
         return moments
 
     def _param(self, name: str, shape: Shape) -> jax.Array:
@@ -166,6 +177,9 @@ class Layers:
         if not module.has_variable(collection, name):
             raise KeyError(f"the variables have no {collection}[{name!r}]")
         return module.get_variable(collection, name)
+
+
+Block = Callable[[Layers, jax.Array], jax.Array]
 
 
 def _statistics(norm: str) -> tuple[str, str]:

@@ -44,7 +44,7 @@ class Modules(Staged):
             x = (x[..., None] / np.float32(255) - np.float32(self.mean)) / np.float32(self.std)  # type: ignore[arg-type]
         for name, module in list(self.parts.by_stage.items())[self.span()]:
             x = module.clone(parent=self, name=name, _deep_clone=True)(x, **_flags(module, batch))
-        return ops.pool_to_grid(x, grid) if grid else x
+        return ops.pool_to_grid(x, grid, self.policy) if grid else x
 
     @nn.nowrap
     def convert(self, tensors: Mapping[str, np.ndarray]) -> Variables:

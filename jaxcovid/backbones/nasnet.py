@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxcovid import ops
 from jaxcovid.backbones.cnn import Backbone, Blocks
 from jaxcovid.backbones.layers import Layers
 
@@ -63,7 +64,7 @@ def _normal_block(
         2 * _local_mean(net, older),
         branch("4_left", recent, 3) + recent,
     )
-    return nn.relu(_join(*parts)) if last else _join(*parts, x[..., :own])
+    return ops.relu(_join(*parts)) if last else _join(*parts, x[..., :own])
 
 
 def _reduction_block(net: Layers, x: jax.Array, name: str, width: int) -> jax.Array:
@@ -93,7 +94,7 @@ def _branch(
     name = f"{cell}.comb_iter_{place}"
     for number, step in ((1, stride), (2, 1)):
         layer = f"{name}.separable_{number}"
-        x = _pad_same(nn.relu(x), size) if step > 1 else nn.relu(x)
+        x = _pad_same(ops.relu(x), size) if step > 1 else ops.relu(x)
         x = net.conv(
             x, f"{layer}.depthwise_conv2d", None, size, stride=step, padded=step == 1, bias=False
         )
@@ -102,7 +103,7 @@ def _branch(
 
 
 def _squeeze(net: Layers, x: jax.Array, name: str, width: int) -> jax.Array:
-    return net.conv(nn.relu(x), f"{name}.conv", width, norm=f"{name}.bn")
+    return net.conv(ops.relu(x), f"{name}.conv", width, norm=f"{name}.bn")
 
 
 def _halves(x: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -112,7 +113,7 @@ def _halves(x: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 def _from_halves(net: Layers, name: str, halves: jax.Array, width: int) -> jax.Array:
     paths = (
-        net.conv(nn.relu(half), f"{name}.path_{number}.conv", width // 2, bias=False)
+        net.conv(ops.relu(half), f"{name}.path_{number}.conv", width // 2, bias=False)
         for number, half in enumerate(jnp.split(halves, 2, axis=-1), 1)
     )
     return net.norm(_join(*paths), f"{name}.final_path_bn")

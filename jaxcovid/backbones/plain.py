@@ -5,6 +5,7 @@ from functools import partial
 import flax.linen as nn
 import jax
 
+from jaxcovid import ops
 from jaxcovid.backbones.cnn import Backbone, Blocks
 from jaxcovid.backbones.layers import Layers
 
@@ -24,4 +25,4 @@ class PlainCNN(Backbone):
     @nn.nowrap
     def _block(self, net: Layers, x: jax.Array, name: str, width: int) -> jax.Array:
         x = net.conv(x, f"{name}.conv", width, self.kernel, norm=f"{name}.bn")
-        return nn.relu(net.max_pool(x, self.pool, self.pool))
+        return ops.relu(net.max_pool(x, self.pool, self.pool))

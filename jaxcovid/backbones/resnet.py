@@ -27,14 +27,14 @@ class ResNet(Backbone):
 
 def _stem(net: Layers, x: jax.Array) -> jax.Array:
     # ReLU commutes with the maximum, and after it there is a quarter as much to do.
-    return nn.relu(net.max_pool(net.conv(x, "conv1", 64, 7, stride=2, norm="bn1"), 3, 2, 1))
+    return ops.relu(net.max_pool(net.conv(x, "conv1", 64, 7, stride=2, norm="bn1"), 3, 2, 1))
 
 
 def _bottleneck(net: Layers, x: jax.Array, name: str, width: int, stride: int) -> jax.Array:
-    y = net.conv(x, f"{name}.conv1", width, norm=f"{name}.bn1", act=nn.relu)
-    y = net.conv(y, f"{name}.conv2", width, 3, stride=stride, norm=f"{name}.bn2", act=nn.relu)
+    y = net.conv(x, f"{name}.conv1", width, norm=f"{name}.bn1", act=ops.relu)
+    y = net.conv(y, f"{name}.conv2", width, 3, stride=stride, norm=f"{name}.bn2", act=ops.relu)
     y = net.conv(y, f"{name}.conv3", 4 * width, norm=f"{name}.bn3")
     if x.shape != y.shape:
         shortcut = f"{name}.downsample"
         x = net.conv(x, f"{shortcut}.0", 4 * width, stride=stride, norm=f"{shortcut}.1")
-    return ops.store(nn.relu(x + y), net.policy)
+    return ops.store(ops.relu(x + y), net.policy)

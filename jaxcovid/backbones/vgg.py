@@ -5,6 +5,7 @@ from functools import partial
 import flax.linen as nn
 import jax
 
+from jaxcovid import ops
 from jaxcovid.backbones.cnn import Backbone, Blocks
 from jaxcovid.backbones.layers import Layers
 
@@ -32,7 +33,7 @@ class VGG(Backbone):
 
 
 def _conv(net: Layers, x: jax.Array, position: int, width: int) -> jax.Array:
-    return net.conv(x, f"features.{position}", width, 3, act=nn.relu)
+    return net.conv(x, f"features.{position}", width, 3, act=ops.relu)
 
 
 def _pool(net: Layers, x: jax.Array) -> jax.Array:

@@ -9,6 +9,7 @@ from functools import partial
 import flax.linen as nn
 import jax
 
+from jaxcovid import ops
 from jaxcovid.backbones.cnn import Backbone, Blocks
 from jaxcovid.backbones.layers import Activation, Layers
 
@@ -49,8 +50,8 @@ class Xception(Backbone):
 
 
 def _stem(net: Layers, x: jax.Array) -> jax.Array:
-    x = net.conv(x, "conv1", 32, 3, stride=2, padded=False, norm="bn1", act=nn.relu)
-    return net.conv(x, "conv2", 64, 3, padded=False, norm="bn2", act=nn.relu)
+    x = net.conv(x, "conv1", 32, 3, stride=2, padded=False, norm="bn1", act=ops.relu)
+    return net.conv(x, "conv2", 64, 3, padded=False, norm="bn2", act=ops.relu)
 
 
 def _separable(net: Layers, x: jax.Array, name: str, norm: str, width: int) -> jax.Array:
@@ -63,7 +64,7 @@ def _block(net: Layers, x: jax.Array, number: int, widths: tuple[int, ...]) -> j
     for index, width in enumerate(widths):
         # timm numbers activations too, and the first block opens without one.
         position = 3 * index + (number > 1)
-        y = nn.relu(y) if position else y
+        y = ops.relu(y) if position else y
         y = _separable(net, y, f"{name}.rep.{position}", f"{name}.rep.{position + 1}", width)
     if len(widths) == 3:
         return x + y
@@ -72,12 +73,12 @@ def _block(net: Layers, x: jax.Array, number: int, widths: tuple[int, ...]) -> j
 
 
 def _exit(net: Layers, x: jax.Array, number: int, width: int) -> jax.Array:
-    return nn.relu(_separable(net, x, f"conv{number}", f"bn{number}", width))
+    return ops.relu(_separable(net, x, f"conv{number}", f"bn{number}", width))
 
 
 def _aligned_stem(net: Layers, x: jax.Array) -> jax.Array:
-    x = net.conv(x, "stem.0.conv", 32, 3, stride=2, norm="stem.0.bn", act=nn.relu)
-    return net.conv(x, "stem.1.conv", 64, 3, norm="stem.1.bn", act=nn.relu)
+    x = net.conv(x, "stem.0.conv", 32, 3, stride=2, norm="stem.0.bn", act=ops.relu)
+    return net.conv(x, "stem.1.conv", 64, 3, norm="stem.1.bn", act=ops.relu)
 
 
 def _aligned_separable(
@@ -91,7 +92,7 @@ def _aligned_block(net: Layers, x: jax.Array, name: str, widths: tuple[int, ...]
     halves, y = len(widths) == 2, x
     for number, width in enumerate((*widths[:2], widths[-1]), 1):
         stride = 2 if halves and number == 3 else 1
-        y = _aligned_separable(net, nn.relu(y), f"{name}.stack.conv{number}", width, stride)
+        y = _aligned_separable(net, ops.relu(y), f"{name}.stack.conv{number}", width, stride)
     if halves:
         shortcut = f"{name}.shortcut"
         x = net.conv(x, f"{shortcut}.conv", widths[-1], stride=2, norm=f"{shortcut}.bn")
@@ -99,4 +100,4 @@ def _aligned_block(net: Layers, x: jax.Array, name: str, widths: tuple[int, ...]
 
 
 def _aligned_exit(net: Layers, x: jax.Array, number: int, width: int) -> jax.Array:
-    return _aligned_separable(net, x, f"blocks.12.stack.conv{number}", width, act=nn.relu)
+    return _aligned_separable(net, x, f"blocks.12.stack.conv{number}", width, act=ops.relu)

@@ -88,6 +88,8 @@ class ConvLSTM(nn.Module):
 
     @nn.nowrap
     def _conv(self, x: jax.Array, kernel: jax.Array, size: int) -> jax.Array:
+        if size == 1:  # under `vmap`, a convolution would be a grouped one between transposes
+            return ops.matmul(x, kernel[0, 0], self.policy).astype(jnp.float32)
         y = ops.conv(x, kernel, padding=(size // 2, size // 2), policy=self.policy)
         # An even kernel gives one row too many. As in Keras, the padding is the larger at the end.
         return y[:, -x.shape[1] :, -x.shape[2] :].astype(jnp.float32)

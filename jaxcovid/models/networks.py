@@ -73,7 +73,7 @@ class Single(Network):
         return (ops.as_maps(x),)
 
     def classify(self, maps: Arrays, batch: ops.BatchContext | None = None) -> Output:
-        features = self.head(ops.pool_to_grid(maps[0], self.grid), batch)
+        features = self.head(ops.pool_to_grid(maps[0], self.grid, self.output.policy), batch)
         return Output(self.output(features), features)
 
     def origins(self) -> Arrays:

@@ -76,7 +76,11 @@ class Initialiser:
     def __init__(self, network: Network, inputs: Any, given: Variables) -> None:
         def fresh(seed: jax.Array, name: jax.Array, given: Variables) -> Variables:
             key = jax.random.fold_in(jax.random.key(seed), name)
-            return _overlay(dict(network.init(key, jax.tree.map(jnp.zeros_like, inputs))), given)
+            variables = _overlay(
+                dict(network.init(key, jax.tree.map(jnp.zeros_like, inputs))), given
+            )
+            # A weak type would change in the first step, and the step would be compiled again.
+            return jax.tree.map(lambda x: jnp.asarray(x, x.dtype), variables)
 
         self.shapes = jax.eval_shape(fresh, np.uint32(0), np.uint32(0), given)
         self.size = sum(leaf.size for leaf in jax.tree.leaves(self.shapes))

@@ -2,7 +2,7 @@
 
 from jaxcovid.ops.control import repeat_while
 from jaxcovid.ops.cpu.scheduling import chain, micro_batch
-from jaxcovid.ops.layers import add_to_each, conv, dense, matmul, prepare_kernel, silu, store
+from jaxcovid.ops.layers import add_to_each, conv, dense, matmul, prepare_kernel, relu, silu, store
 from jaxcovid.ops.normalisation import BatchContext
 from jaxcovid.ops.policy import FLOAT32, STOCK, Policy, Precision, choose_policy
 from jaxcovid.ops.pooling import as_maps, average_pool, max_pool, pool_to_grid
@@ -25,6 +25,7 @@ __all__ = [
     "micro_batch",
     "pool_to_grid",
     "prepare_kernel",
+    "relu",
     "repeat_while",
     "silu",
     "store",

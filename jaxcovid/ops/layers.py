@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 
+from jaxcovid.ops import accelerator
 from jaxcovid.ops.cpu import activations, convolution, products
 from jaxcovid.ops.cpu.dense import blocked, is_large
 from jaxcovid.ops.plain import plain_conv
@@ -55,8 +56,22 @@ def dense(x: jax.Array, weights: jax.Array, policy: Policy) -> jax.Array:
 
 
 def add_to_each(x: jax.Array, shared: jax.Array, policy: Policy = FLOAT32) -> jax.Array:
-    """`x + shared[None]`."""
-    return convolution.add_to_each(x, shared) if policy.cpu_paths else x + shared
+    """`x + shared[None]` in the type of `x`, for a float32 bias or map."""
+    if policy.cpu_paths and shared.ndim > 1:
+        return convolution.add_to_each(x, shared)
+    return x + shared if x.dtype == shared.dtype else accelerator.add_rounded(x, shared)
+
+
+@jax.custom_jvp
+def relu(x: jax.Array) -> jax.Array:
+    """Its gradient reads its output, not its input, so cuDNN can apply it within a convolution."""
+    return jnp.maximum(x, 0)
+
+
+@relu.defjvp
+def _relu_jvp(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> tuple[jax.Array, jax.Array]:
+    y = relu(*primals)
+    return y, jnp.where(y != 0, tangents[0], 0)  # XLA would turn `y > 0` back into `x > 0`
 
 
 def silu(x: jax.Array, policy: Policy = FLOAT32) -> jax.Array:

@@ -36,8 +36,10 @@ class BatchContext(NamedTuple):
                 of `ENOUGH_IMAGES`, since an image's own moments would erase what sets it apart.
         """
         rows = x.astype(jnp.float32).reshape(len(x), -1, x.shape[-1])
-        mean, count = self._average(rows)
-        variance, _ = self._average(jnp.square(rows - mean))
+        # About a value near the mean, both moments take one pass and one exchange, and lose no digits.
+        centre = jax.lax.stop_gradient(running[0] if running else self._average(rows)[0][0])
+        (offset, square), count = self._average(rows - centre, jnp.square(rows - centre))
+        mean, variance = centre + offset, jnp.maximum(square - jnp.square(offset), 0)
         if not running:
             return mean, variance
         lacking, apart = jnp.maximum(1 - count / ENOUGH_IMAGES, 0), running[0] - mean
@@ -47,8 +49,9 @@ class BatchContext(NamedTuple):
     def blend(self, running: jax.Array, observed: jax.Array) -> jax.Array:
         return running + self.rate * (observed - running)
 
-    def _average(self, rows: jax.Array) -> tuple[jax.Array, jax.Array]:
-        total, count = (rows.mean(1) * self.mask[:, None]).sum(0), self.mask.sum()
+    def _average(self, *values: jax.Array) -> tuple[jax.Array, jax.Array]:
+        weights, count = self.mask[:, None, None] / values[0].shape[1], self.mask.sum()
+        totals = jnp.stack([(rows * weights).sum((0, 1)) for rows in values])
         if self.axis_name is not None:
-            total, count = jax.lax.psum((total, count), self.axis_name)
-        return total / jnp.maximum(count, 1), count
+            totals, count = jax.lax.psum((totals, count), self.axis_name)
+        return totals / jnp.maximum(count, 1), count

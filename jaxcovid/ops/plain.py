@@ -1,4 +1,6 @@
-"""XLA's own convolution, channels last."""
+"""XLA's own convolution and pooling, channels last."""
+
+from collections.abc import Callable
 
 import jax
 
@@ -18,4 +20,18 @@ def plain_conv(
         dimension_numbers=("NHWC", "HWIO", "NHWC"),
         feature_group_count=x.shape[-1] // kernel.shape[2],
         precision=precision,
+    )
+
+
+def plain_pool(
+    x: jax.Array,
+    combine: Callable[[jax.Array, jax.Array], jax.Array],
+    identity: float,
+    size: int,
+    stride: int,
+    padding: int,
+) -> jax.Array:
+    sides = ((0, 0), (padding, padding), (padding, padding), (0, 0))
+    return jax.lax.reduce_window(
+        x, identity, combine, (1, size, size, 1), (1, stride, stride, 1), sides
     )

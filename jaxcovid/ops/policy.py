@@ -18,7 +18,7 @@ class Policy:
 
     Attributes:
         bfloat16: Round the operands of products and convolutions to bfloat16.
-        tuned: Use the CPU paths of this package on a CPU. False leaves every layer to XLA.
+        tuned: Use this package's own paths for the hardware. False leaves every layer to XLA.
         target: The hardware. A recipe's layers are given theirs; None is the one at hand.
     """
 

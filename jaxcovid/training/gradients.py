@@ -18,9 +18,6 @@ from jaxcovid.heads.layers import DENSE_KERNEL
 from jaxcovid.runtime.devices import AXIS
 from jaxcovid.training.step import NETWORK, OBJECTIVE, Extras, Rows, State, Step, plain_gradients
 
-# From this size on, a dense kernel's gradient is exchanged as its two factors.
-FACTORED_SIZE = 1 << 20
-
 Path = tuple[str, ...]
 
 
@@ -35,7 +32,7 @@ def fastest_gradients(step: Step, state: State, rows: Rows) -> tuple[Variables, 
         if type(head) is StandardHead
         for number in range(len(head.spec.dense))
     ]
-    if large := [path for path in layers if params[*path, DENSE_KERNEL].size >= FACTORED_SIZE]:
+    if large := [path for path in layers if path in (state.large or ())]:
         return factored(large, policy.for_heads, step, state, rows)
     size = ops.micro_batch(len(rows.keys), sum(value.size for value in params.values()), policy)
     if size and allows_micro_batches(step):
@@ -80,7 +77,9 @@ def factored(
 
     kernels, count = flatten_dict(state.params[NETWORK]), len(rows.keys)
     zeros = {path: jnp.zeros((count, kernels[*path, DENSE_KERNEL].shape[1])) for path in layers}
-    (whole, outputs), (extras, inputs) = jax.grad(loss, (0, 1), has_aux=True)(state.params, zeros)
+    kernels |= {(*path, DENSE_KERNEL): state.large[path] for path in layers}
+    params = state.params | {NETWORK: unflatten_dict(kernels)}
+    (whole, outputs), (extras, inputs) = jax.grad(loss, (0, 1), has_aux=True)(params, zeros)
     # The large kernels' own gradients are dropped here, so XLA never computes them.
     small = flatten_dict(whole[NETWORK])
     for path in layers:

@@ -1,12 +1,15 @@
 """Per-epoch metrics: the record that early stopping reads, and its JSON lines and TensorBoard logs."""
 
+import functools
+import importlib
 import json
+import sys
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from jaxcovid.runtime import storage
+from jaxcovid.runtime import storage, threads
 
 Epoch = dict[str, float]
 LINES, EVENTS = "metrics.jsonl", "events.out.tfevents.jaxcovid"
@@ -49,14 +52,12 @@ class Logs:
     """Writes `<folder>/metrics.jsonl` and TensorBoard events beside it, each epoch once."""
 
     def __init__(self, folder: Path) -> None:
-        from tensorboardX.record_writer import RecordWriter
-
         folder.mkdir(parents=True, exist_ok=True)
         self.folder, self._written = folder, 0
         # A resumed run writes its whole history again, without the epochs that it lost.
         (folder / EVENTS).unlink(missing_ok=True)
         # SummaryWriter's own thread would die with a traceback on a full disk.
-        self._events = RecordWriter(str((folder / EVENTS).absolute()))
+        self._events = _tensorboard().record_writer.RecordWriter(str((folder / EVENTS).absolute()))
         self._write(file_version="brain.Event:2")
 
     def update(self, history: History) -> None:
@@ -74,6 +75,17 @@ class Logs:
         self._events.close()
 
     def _write(self, **fields: Any) -> None:
-        from tensorboardX.proto.event_pb2 import Event
+        event = _tensorboard().proto.event_pb2.Event(wall_time=time.time(), **fields)
+        self._events.write(event.SerializeToString())
 
-        self._events.write(Event(wall_time=time.time(), **fields).SerializeToString())
+
+@threads.first_call_alone
+@functools.cache
+def _tensorboard() -> Any:
+    """Where PyTorch is installed, tensorboardX would spend seconds importing it for one annotation."""
+    is_hidden = sys.modules.setdefault("torch", None) is None  # type: ignore[arg-type]
+    try:
+        return importlib.import_module("tensorboardX")
+    finally:
+        if is_hidden:
+            del sys.modules["torch"]

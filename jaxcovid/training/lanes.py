@@ -19,7 +19,7 @@ from jaxcovid.training.step import Report, Shard, State
 from jaxcovid.training.validation import Best
 
 # A smaller share of an epoch spent waiting for data goes to the logs alone.
-NOTABLE_WAIT = 0.05
+NOTABLE_WAIT = 0.2
 
 
 class Folders(NamedTuple):

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from flax.traverse_util import flatten_dict
 
 from jaxcovid import ops, settings
 from jaxcovid.backbones import Variables
@@ -20,6 +21,7 @@ from jaxcovid.training.knobs import Knobs
 from jaxcovid.training.objectives import Objective
 
 RUNNING_AVERAGE_RATE = 0.1
+LARGE_KERNEL = 1 << 20
 # Its multiples lie far apart among the 32-bit numbers.
 GOLDEN_RATIO = np.uint32(0x9E3779B9)
 NETWORK, OBJECTIVE = "network", "objective"
@@ -31,6 +33,7 @@ class State(NamedTuple):
     Attributes:
         totals: The number of images, and each metric summed over them, in the latest call.
         rate_scale: Lowered on a plateau.
+        large: Within a step only, the large dense kernels in the type that they are multiplied in.
     """
 
     params: Variables
@@ -41,6 +44,7 @@ class State(NamedTuple):
     step: jax.Array
     rate_scale: jax.Array
     knobs: Knobs
+    large: Any = None
 
 
 class Rows(NamedTuple):
@@ -171,18 +175,27 @@ class Step:
             params = optax.tree.bias_correction(state.average.ema, self.averaging, count)
         return {"params": params, **state.collections[NETWORK]}
 
+    def large_kernels(self, state: State) -> dict[tuple[str, ...], jax.Array]:
+        """By the path of their layers."""
+        return {
+            path[:-1]: kernel.astype(self.policy.for_heads.operands)
+            for path, kernel in flatten_dict(state.params[NETWORK]).items()
+            if path[-1] == DENSE_KERNEL and kernel.size >= LARGE_KERNEL
+        }
+
     def repeat(self, state: State, count: jax.Array, shard: Shard) -> tuple[State, Report]:
         """The first `count` steps of a shard. Stops after a step whose loss is not finite."""
 
-        def advance(number: jax.Array, now: State) -> State:
+        def advance(number: jax.Array, now: State, large: Any) -> State:
             indices, batch = jax.tree.map(lambda x: x[number], (shard.indices, shard.batches))
             inputs = tuple(x.at[indices].get(mode="promise_in_bounds") for x in shard.data)
-            return self(now, inputs, batch)
+            return self(now._replace(large=large), inputs, batch)
 
         end = state.step + count
         state = ops.repeat_while(
             lambda now: (now.step < end) & jnp.isfinite(now.totals["loss"]),
             advance,
+            self.large_kernels,
             state._replace(totals=optax.tree.zeros_like(state.totals)),
             len(shard.indices),
             self.policy,

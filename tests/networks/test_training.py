@@ -74,7 +74,7 @@ def test_a_whole_step_follows_the_plain_gradient_of_each_tensor(case, policy, mo
     head, objective, way = CASES[case]
     used, function = [], getattr(gradients, way)
     monkeypatch.setattr(gradients, way, lambda *all: used.append(way) or function(*all))
-    monkeypatch.setattr(gradients, "FACTORED_SIZE", 100)
+    monkeypatch.setattr("jaxcovid.training.step.LARGE_KERNEL", 100)
 
     def network(policy):
         backbone = backbones.lookup("resnet50").module.clone(

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 Pair = tuple[int, int]
 
@@ -41,6 +42,20 @@ def pool(
     x = pad(x, (margin, margin), fill)
     for axis in (1, 2):
         x = functools.reduce(combine, shifts(x, axis, size, stride))
+    return x
+
+
+def pool_by_areas(x: jax.Array, rows: np.ndarray, columns: np.ndarray) -> jax.Array:
+    """Means in float32, weighted by `rows[cell, row]` and `columns[cell, column]`."""
+    x = x.astype(jnp.float32)
+    # Columns first: merged with the channels, they would keep the layer before from vectorising.
+    for axis, overlaps in ((2, columns), (1, rows)):
+        cells, size = overlaps.shape
+        if cells < size:
+            flat = x.reshape(-1, size, int(np.prod(x.shape[axis + 1 :])))
+            weights = (overlaps / size).astype(np.float32)[None].repeat(len(flat), 0)
+            flat = jnp.matmul(weights, flat, precision="highest")
+            x = flat.reshape(*x.shape[:axis], cells, *x.shape[axis + 1 :])
     return x
 
 
