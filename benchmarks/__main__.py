@@ -4,10 +4,10 @@ Results are kept as they arrive, and a second call goes on from where the first 
 """
 
 import argparse
-import contextlib
+import sys
 from pathlib import Path
 
-from benchmarks import fusion, h100, interfaces, jobs, networks, presentation, systems
+from benchmarks import fusion, gpu, h100, interfaces, jobs, networks, presentation, systems
 from benchmarks.harness import OutOfTimeError, Session
 
 PARTS = {
@@ -32,7 +32,8 @@ PARTS = {
 
 def main():
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
-    parser.add_argument("parts", nargs="*", help=f"any of: {' '.join(PARTS)} (default: all)")
+    named = f"any of: {' '.join(PARTS)} (default: all of them); gpu, or its {' '.join(gpu.PARTS)}"
+    parser.add_argument("parts", nargs="*", help=named)
     parser.add_argument("--data", type=Path, help="a folder for each class (default: phantoms)")
     parser.add_argument("--out", type=Path, default=Path("benchmarks/out"))
     parser.add_argument("--backbones", nargs="+", default=list(networks.BACKBONES))
@@ -43,14 +44,26 @@ def main():
     parser.add_argument("--batch-norm", choices=("stored", "batch"), default="stored")
     parser.add_argument("--minutes", type=float, help="stop after this long")
     parser.add_argument("--offline", action="store_true", help="install and download nothing")
-    options = parser.parse_args()
-    if unknown := set(options.parts) - set(PARTS):
+    parser.add_argument("--small", action="store_true", help="rehearse `gpu` on small inputs")
+    options, known = parser.parse_args(), PARTS | gpu.PARTS
+    parts = [own for name in options.parts for own in (gpu.PARTS if name == "gpu" else [name])]
+    if unknown := set(parts) - set(known):
         parser.error(f"no such part: {min(unknown)}")
+    if options.small:
+        options.out /= "small"
+    if for_a_gpu := set(parts) & set(gpu.PARTS):
+        options.offline, options.minutes = True, options.minutes or gpu.MINUTES
     session = Session(options)
-    with contextlib.suppress(OutOfTimeError):
-        for part in options.parts or PARTS:
+    if for_a_gpu and session.machine["platform"] == "cpu" and not options.small:
+        parser.error("JAX finds no accelerator here. --small rehearses without one")
+    try:
+        for part in parts or PARTS:
             with session.part(part, h100.write if part == "h100" else presentation.write):
-                PARTS[part](session)
+                known[part](session)
+    except OutOfTimeError:
+        sys.exit("Out of time. The same command goes on from here.")
+    if session.failures:
+        sys.exit(f"Failed: {'; '.join(session.failures)}")
 
 
 main()

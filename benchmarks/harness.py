@@ -7,6 +7,7 @@ import json
 import os
 import platform
 import re
+import signal
 import subprocess
 import sys
 import tempfile
@@ -44,13 +45,14 @@ class Session:
     def __init__(self, options):
         self.options = options
         self.deadline = options.minutes and time.monotonic() + 60 * options.minutes
-        self.results = []
+        self.results, self.failures = [], []
 
     @contextlib.contextmanager
     def part(self, name, write=presentation.write):
         self.options.out.mkdir(parents=True, exist_ok=True)
         self.path = self.options.out / f"{name}.json"
-        self.results = json.loads(self.path.read_text())["results"] if self.path.exists() else []
+        recorded = json.loads(self.path.read_text())["results"] if self.path.exists() else []
+        self.results = [result for result in recorded if not result.get("failed")]
         try:
             yield
         finally:
@@ -59,8 +61,8 @@ class Session:
     @functools.cached_property
     def machine(self):
         case = {"case": "", "precision": self.options.precision}
-        described = self._call(sys.executable, "ours.describe", [case], KEEP_MEMORY)
-        return {"system": platform.platform(), "cores": os.cpu_count(), **next(described)}
+        (described,) = self._call(sys.executable, "ours.describe", [case], KEEP_MEMORY)
+        return {"system": platform.platform(), "cores": os.cpu_count(), **described}
 
     def measure(self, contender, environment, worker, cases, variables=KEEP_MEMORY):
         """Run the cases that are not yet recorded, in one process. A case is a dict with a name."""
@@ -70,8 +72,8 @@ class Session:
         python = cases and self._python(environment)
         for result in self._call(python, worker, cases, variables) if python else ():
             self.results.append({"contender": contender, **result})
-            figure = presentation.figure(result) or "done"
-            print(f"{contender}: {result['case']}: {figure}", file=sys.stderr)
+            self.failures += [result["case"]] * result.get("failed", False)
+            print(f"{contender}: {result['case']}: {presentation.figure(result)}", file=sys.stderr)
             self.path.write_text(
                 json.dumps({"machine": self.machine, "results": self.results}, indent=1)
             )
@@ -84,25 +86,28 @@ class Session:
             # Every cache starts empty, so that first calls include compilation.
             variables = {"JAXCOVID_CACHE": cache, "TF_CPP_MIN_LOG_LEVEL": "2", **variables}
             variables["TORCHINDUCTOR_CACHE_DIR"] = cache
+            arguments = worker, json.dumps(cases), str(int(left or -1) + 1)
             process = subprocess.Popen(
-                [
-                    python,
-                    "-m",
-                    "benchmarks.workers.protocol",
-                    worker,
-                    json.dumps(cases),
-                    str(int(left or -1) + 1),
-                ],
+                [python, "-m", "benchmarks.workers.protocol", *arguments],
                 stdout=subprocess.PIPE,
                 text=True,
                 cwd=ROOT,
                 env=os.environ | variables,
+                start_new_session=True,
             )
-            yield from (
-                json.loads(line[7:]) for line in process.stdout if line.startswith("RESULT ")
-            )
-            if process.wait():
-                print(f"{worker} ended with status {process.returncode}", file=sys.stderr)
+            try:
+                yield from (
+                    json.loads(line[7:]) for line in process.stdout if line.startswith("RESULT ")
+                )
+                status = process.wait()
+            finally:
+                # A job that the worker started would run on beside the next timing.
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)
+        if status == -signal.SIGALRM:
+            raise OutOfTimeError
+        if status:
+            self.failures.append(f"{worker} ended with status {status}")
 
     def _python(self, environment):
         if environment is None or importlib.util.find_spec(PEERS[environment][0]):

@@ -101,9 +101,10 @@ def scale(session):
 
 
 def data_of(session):
-    folder = session.options.data or session.options.out / "phantoms"
+    count = 30 if session.options.small else 1300
+    folder = session.options.data or session.options.out / f"phantoms-{count}"
     if not folder.exists():
         from jaxcovid.data.phantoms import write_phantoms
 
-        write_phantoms(folder, 1300, 256)
+        write_phantoms(folder, count, 256)
     return {"data": str(folder.resolve()), "pretrained": not session.options.offline}

@@ -15,6 +15,7 @@ BACKBONES = {
     "nasnet_large": ("nasnetalarge", "NASNetLarge"),
 }
 SHAPES = ["1x224", "16x224", "16x160", "64x224"]
+HEAD = {"case": "paper's head, training, batch 32"}
 # The environment, the worker's module, and its options.
 CONTENDERS = {
     "jaxcovid": (None, "ours", {}),
@@ -26,45 +27,40 @@ CONTENDERS = {
 
 
 def inference(session):
-    _backbones(session, "inference", "")
+    _backbones(session, "inference", "stored")
 
 
 def training(session):
-    mode = session.options.batch_norm
-    _backbones(
-        session, "training", "" if mode == "stored" else ", batch statistics", batch_norm=mode
-    )
+    _backbones(session, "training", session.options.batch_norm)
 
 
 def layers(session):
-    _each_contender(session, "head", [{"case": "paper's head, training, batch 32"}])
+    each_contender(session, "head", [HEAD])
     for steps in (1, 16):
-        _each_contender(
+        each_contender(
             session, "convlstm", [{"case": f"ConvLSTM, length {steps}, training", "steps": steps}]
         )
 
 
-def _backbones(session, task, suffix, **options):
-    shapes = [tuple(map(int, shape.split("x"))) for shape in session.options.shapes]
-    for name in session.options.backbones:
-        names = dict(zip(("backbone", "timm", "keras"), (name, *BACKBONES[name]), strict=True))
-        cases = [
-            {
-                "case": f"{name}, {batch} x {size}{suffix}",
-                "batch": batch,
-                "size": size,
-                **names,
-                **options,
-            }
-            for batch, size in shapes
-        ]
-        _each_contender(session, task, cases)
+def backbone_cases(name, shapes, batch_norm):
+    shared = dict(zip(("backbone", "timm", "keras"), (name, *BACKBONES[name]), strict=True))
+    suffix = ", batch statistics" * (batch_norm == "batch")
+    return [
+        {"case": f"{name}, {batch} x {size}{suffix}", "batch": batch, "size": size}
+        | {"batch_norm": batch_norm, **shared}
+        for batch, size in (map(int, shape.split("x")) for shape in shapes)
+    ]
 
 
-def _each_contender(session, task, cases):
+def each_contender(session, task, cases, contenders=()):
     bfloat16 = session.machine["precision"] == "bfloat16"
-    for contender in session.options.contenders:
+    for contender in contenders or session.options.contenders:
         environment, module, options = CONTENDERS[contender]
         own = [case | options | {"bfloat16": bfloat16} for case in cases]
         if contender != "keras" or cases[0].get("keras", True):
             session.measure(contender, environment, f"{module}.{task}", own)
+
+
+def _backbones(session, task, batch_norm):
+    for name in session.options.backbones:
+        each_contender(session, task, backbone_cases(name, session.options.shapes, batch_norm))

@@ -34,7 +34,7 @@ def write(stem, results, machine):
             else "",
             f"{r['first'] - min(r['seconds']):.2f}" if "first" in r else "",
             f"{r['peak_mb']:.0f}",
-            ", ".join(f"{key} {value}" for key, value in r.get("notes", {}).items()),
+            _notes(r),
         ]
         for r in results
     ]
@@ -59,9 +59,15 @@ def write(stem, results, machine):
 
 
 def figure(result):
-    if result is None or not result["seconds"]:
+    if result is None:
         return ""
+    if not result["seconds"]:
+        return "FAILED: " * result.get("failed", False) + _notes(result)
     return f"{rate(result):.3g}/s" if "items" in result else f"{min(result['seconds']):.3g} s"
+
+
+def _notes(result):
+    return ", ".join(f"{key} {value}" for key, value in result.get("notes", {}).items())
 
 
 def _ratio(row):

@@ -1,13 +1,17 @@
 import csv
+import functools
 import io
 import os
 import subprocess
 import sys
 from pathlib import Path
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from PIL import Image
 
+from jaxcovid import ops
 from jaxcovid.data.phantoms import CLASSES, draw_phantom
 
 ROOT = Path(__file__).parents[1]
@@ -40,10 +44,10 @@ def class_folders(root, per_class=20, names=("COVID", "Normal", "Viral Pneumonia
     return root
 
 
-def start(*arguments, **environment):
+def start(*arguments, module="jaxcovid", **environment):
     """The command in a process of its own."""
     return subprocess.Popen(
-        [sys.executable, "-m", "jaxcovid", *map(str, arguments)],
+        [sys.executable, "-m", module, *map(str, arguments)],
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,
@@ -72,6 +76,22 @@ def relative_error(ours, expected):
     ours, expected = np.asarray(ours, np.float64), np.asarray(expected, np.float64)
     assert ours.shape == expected.shape
     return np.abs(ours - expected).max() / np.abs(expected).max()
+
+
+def random(*shape):
+    return np.random.default_rng(shape).standard_normal(shape, np.float32)
+
+
+def assert_same(function, arguments, policy=ops.FLOAT32, tolerance=3e-5):
+    def with_gradients(policy, *arguments):
+        y, pullback = jax.vjp(functools.partial(function, policy=policy), *arguments)
+        return y, *pullback(jnp.asarray(random(*y.shape), y.dtype))
+
+    ours, plain = (
+        jax.jit(with_gradients, static_argnums=0)(p, *arguments) for p in (policy, ops.STOCK)
+    )
+    for mine, expected in zip(ours, plain, strict=True):
+        assert relative_error(mine, expected) < tolerance
 
 
 def table(path, rows, header="path,label,patient"):

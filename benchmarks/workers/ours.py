@@ -55,6 +55,7 @@ def describe(case):
         )[0]
     precision = "bfloat16" if policy.bfloat16 else "float32"
     return {
+        "platform": device.platform,
         "device": name,
         "precision": precision,
         "ceiling_gflops": round(2 * side**3 / seconds / 1e9),

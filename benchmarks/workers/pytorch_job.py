@@ -2,9 +2,11 @@
 
 It does less than `jaxcovid train`: no duplicate search, checks, intervals, saved model or report.
 Given folds and seeds, it loops over them in one process, on the same cached features.
-It runs eagerly, since on a few thousand images `torch.compile` costs more time than it saves.
+On a CPU it is best run eagerly: on a few thousand images `torch.compile` costs more than it saves.
 """
 
+import functools
+import json
 import os
 import subprocess
 import sys
@@ -17,12 +19,11 @@ EPOCHS, BATCH, GRID = 24, 64, 4
 
 
 def timed(case):
-    arguments = [sys.executable, "-m", __name__, case["data"], str(case["pretrained"])]
-    arguments += [str(case[key]) for key in ("folds", "seeds") if key in case]
+    arguments = [sys.executable, "-m", __name__, json.dumps(case)]
     return once(lambda: {"accuracy": subprocess.check_output(arguments, text=True).split()[-1]})
 
 
-def main(data, pretrained, folds=0, seeds=1):
+def main(data, pretrained, folds=0, seeds=1, compiled=False, **_):
     import numpy as np
     import timm
     import torch
@@ -32,6 +33,7 @@ def main(data, pretrained, folds=0, seeds=1):
     from benchmarks.workers.fusers import lambda_of, vectorised
     from benchmarks.workers.pytorch import DEVICE, ConvLSTMHead, fold_batch_norm, normalised, placed
 
+    data = Path(data)
     paths = sorted(path for path in data.rglob("*") if path.suffix in (".jpg", ".png"))
     labels = torch.tensor(
         np.unique([p.relative_to(data).parts[0] for p in paths], return_inverse=True)[1]
@@ -42,6 +44,12 @@ def main(data, pretrained, folds=0, seeds=1):
         rests = [(test, order[~torch.isin(order, test)]) for test in order.tensor_split(folds)]
         splits = [(test, *rest.tensor_split([len(rest) // 10])) for test, rest in rests]
     bfloat16 = DEVICE == "cuda" or torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
+    torch.set_float32_matmul_precision("high" if DEVICE == "cuda" else "highest")
+    torch._dynamo.config.recompile_limit = 64  # for each member and each length of a batch
+
+    def fastest(function, mode=None):
+        return torch.compile(function, dynamic=False, mode=mode) if compiled else function
 
     def read(path):
         return np.asarray(
@@ -58,26 +66,27 @@ def main(data, pretrained, folds=0, seeds=1):
         trunk.to(dtype)
 
         @torch.no_grad()
+        @fastest
         def pooled(batch):
             return nn.functional.adaptive_avg_pool2d(
-                trunk(normalised(batch.to(DEVICE)).to(dtype)), GRID
+                trunk(normalised(batch).to(dtype)), GRID
             ).float()
 
         # Small batches stay in a CPU's cache.
         return torch.cat([pooled(batch) for batch in pixels.split(4 if DEVICE == "cpu" else 128)])
 
+    @functools.cache
+    def head_for(channels):
+        """One for all folds and seeds, so that its CUDA graphs are recorded once."""
+        pooled = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Dropout(0.2)
+        layers = nn.BatchNorm2d(channels, affine=False), ConvLSTMHead(channels, 128), *pooled
+        head = placed(nn.Sequential(*layers, nn.Linear(128, int(labels.max()) + 1)))
+        mode = "reduce-overhead" if DEVICE == "cuda" else None
+        return head, fastest(lambda x, y: nn.functional.cross_entropy(head(x), y), mode)
+
     def fit(x, y, test, validation, train):
-        pooled = (
-            nn.AdaptiveAvgPool2d(1),
-            nn.Flatten(),
-            nn.Dropout(0.2),
-            nn.Linear(128, int(y.max()) + 1),
-        )
-        head = placed(
-            nn.Sequential(
-                nn.BatchNorm2d(x.shape[1], affine=False), ConvLSTMHead(x.shape[1], 128), *pooled
-            )
-        )
+        head, batch_loss = head_for(x.shape[1])
+        head.apply(lambda layer: getattr(layer, "reset_parameters", int)())
         optimiser = torch.optim.AdamW(head.parameters(), 3e-3, weight_decay=0.05, fused=True)
         schedule = torch.optim.lr_scheduler.CosineAnnealingLR(
             optimiser, EPOCHS * (len(train) // BATCH + 1)
@@ -85,9 +94,9 @@ def main(data, pretrained, folds=0, seeds=1):
         best = (float("inf"),)
         for _ in range(EPOCHS):
             head.train()
-            for rows in train[torch.randperm(len(train))].split(BATCH):
+            for rows in train[torch.randperm(len(train))].to(DEVICE).split(BATCH):
                 optimiser.zero_grad()
-                nn.functional.cross_entropy(head(x[rows]), y[rows]).backward()
+                batch_loss(x[rows], y[rows]).backward()
                 optimiser.step()
                 schedule.step()
             with torch.no_grad():
@@ -101,7 +110,7 @@ def main(data, pretrained, folds=0, seeds=1):
     cache = Path(os.environ["JAXCOVID_CACHE"]) / "features.pt"
     if not cache.exists():
         with ThreadPoolExecutor(os.cpu_count()) as pool:
-            pixels = torch.from_numpy(np.stack(list(pool.map(read, paths))))
+            pixels = torch.from_numpy(np.stack(list(pool.map(read, paths)))).to(DEVICE)
         names = ("resnet50.a1_in1k", "efficientnet_b0.ra_in1k", "mobilenetv2_100.ra_in1k")
         torch.save([extract(name, pixels) for name in names], cache)
     features, candidates = (
@@ -127,4 +136,4 @@ def main(data, pretrained, folds=0, seeds=1):
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), sys.argv[2] == "True", *map(int, sys.argv[3:]))
+    main(**json.loads(sys.argv[1]))

@@ -154,7 +154,7 @@ class Layers:
         self, y: jax.Array, norm: str, batch: ops.BatchContext
     ) -> tuple[jax.Array, jax.Array]:
         stored = self._stored(norm, y.shape[-1:])
-        moments = batch.moments(y, stored)
+        moments = batch.moments(y, stored, near=stored[0])
         for name, old, new in zip(_statistics(norm), stored, moments, strict=True):
             self.observed[name] = batch.blend(old, new)
         return moments

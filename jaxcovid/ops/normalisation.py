@@ -27,17 +27,18 @@ class BatchContext(NamedTuple):
     recompute: bool = False
 
     def moments(
-        self, x: jax.Array, running: Sequence[jax.Array] = ()
+        self, x: jax.Array, running: Sequence[jax.Array] = (), near: jax.Array | None = None
     ) -> tuple[jax.Array, jax.Array]:
         """Mean and variance of each channel.
 
         Args:
             running: The stored mean and variance. They stand in for the images that a batch lacks
                 of `ENOUGH_IMAGES`, since an image's own moments would erase what sets it apart.
+            near: Within some deviations of the mean. About it, both moments take one pass and one
+                exchange. Without it, a first pass finds the mean.
         """
         rows = x.astype(jnp.float32).reshape(len(x), -1, x.shape[-1])
-        # About a value near the mean, both moments take one pass and one exchange, and lose no digits.
-        centre = jax.lax.stop_gradient(running[0] if running else self._average(rows)[0][0])
+        centre = jax.lax.stop_gradient(self._average(rows)[0][0] if near is None else near)
         (offset, square), count = self._average(rows - centre, jnp.square(rows - centre))
         mean, variance = centre + offset, jnp.maximum(square - jnp.square(offset), 0)
         if not running:

@@ -99,7 +99,8 @@ class _Schedule:
         self._inputs = {part for fit in fits for part in fit.inputs}
         self._built_on: dict[Fit, Result | TrainingError] = {}
         # By program: the first member to need it, whose compiled functions the others use.
-        self._compiled: dict[str, tuple[MemberTrainer, Programs]] = {}
+        self._owners: dict[str, MemberTrainer] = {}
+        self._programs: dict[str, Programs] = {}
 
     def jobs(self, fits: list[Fit]) -> Iterator[sharing.Job]:
         """Each with its bytes. Features are computed here, while earlier jobs run."""
@@ -118,10 +119,7 @@ class _Schedule:
 
     def _jobs_of_one_program(self, group: dict[Fit, MemberTrainer]) -> Iterator[sharing.Job]:
         first = next(iter(group.values()))
-        objective = self.objective or build_objective(first.recipe.train)
-        if (name := _program_name(first)) not in self._compiled:
-            self._compiled[name] = first, Programs(first, objective, self.optimiser)
-        owner, programs = self._compiled[name]
+        owner = self._owners.setdefault(name := _program_name(first), first)
         waiting: list[Fit] = []
         for fit, member in group.items():
             member.inference = owner.inference
@@ -137,13 +135,16 @@ class _Schedule:
                 waiting.append(fit)
         if not waiting:
             return
+        objective = self.objective or build_objective(first.recipe.train)
+        if name not in self._programs:
+            self._programs[name] = Programs(owner, objective, self.optimiser)
         members, columns = [group[fit] for fit in waiting], objective.columns()
         # An objective's columns may have other levels in each split, and so other programs.
         alike = not columns or len({own.whole_batch(columns).levels for own in members}) == 1
         for member in members:
             member.compute_features(training=True)
             member.initialiser = owner.initialiser
-        width, size, runner_for = sharing.arrange(members, programs, alike)
+        width, size, runner_for = sharing.arrange(members, self._programs[name], alike)
 
         def train(fits: list[Fit], unwanted: threading.Event) -> None:
             lanes = [

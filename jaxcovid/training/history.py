@@ -4,7 +4,9 @@ import functools
 import importlib
 import json
 import sys
+import threading
 import time
+import types
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -83,9 +85,16 @@ class Logs:
 @functools.cache
 def _tensorboard() -> Any:
     """Where PyTorch is installed, tensorboardX would spend seconds importing it for one annotation."""
-    is_hidden = sys.modules.setdefault("torch", None) is None  # type: ignore[arg-type]
+    thread = threading.current_thread()
+
+    def find_spec(name: str, *_: Any) -> None:
+        if name == "torch" and threading.current_thread() is thread:
+            raise ModuleNotFoundError(name)
+
+    # New lists, since another thread may be going through the old one.
+    finder: Any = types.SimpleNamespace(find_spec=find_spec)
+    sys.meta_path = [finder, *sys.meta_path]
     try:
         return importlib.import_module("tensorboardX")
     finally:
-        if is_hidden:
-            del sys.modules["torch"]
+        sys.meta_path = [other for other in sys.meta_path if other is not finder]

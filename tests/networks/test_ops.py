@@ -9,24 +9,7 @@ import pytest
 
 from jaxcovid import ops
 from jaxcovid.ops.cpu import products
-from tests.helpers import relative_error
-
-
-def random(*shape):
-    return np.random.default_rng(shape).standard_normal(shape, np.float32)
-
-
-def assert_same(function, arguments, policy=ops.FLOAT32, tolerance=3e-5):
-    def with_gradients(policy, *arguments):
-        y, pullback = jax.vjp(functools.partial(function, policy=policy), *arguments)
-        return y, *pullback(jnp.asarray(random(*y.shape), y.dtype))
-
-    ours, plain = (
-        jax.jit(with_gradients, static_argnums=0)(p, *arguments) for p in (policy, ops.STOCK)
-    )
-    for mine, expected in zip(ours, plain, strict=True):
-        assert relative_error(mine, expected) < tolerance
-
+from tests.helpers import assert_same, random, relative_error
 
 CONVOLUTIONS = {
     "pointwise": ((1, 1, 8, 5), 8, 1, (0, 0)),

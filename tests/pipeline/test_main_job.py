@@ -118,12 +118,6 @@ def test_frozen_means_frozen(images, tmp_path):
         assert not np.allclose(saved["members"]["plain"][group]["backbone"][key], start[group][key])
 
 
-def test_the_accelerator_path_trains_in_bfloat16(images, tmp_path, monkeypatch):
-    monkeypatch.setattr(jaxcovid.models.Target, "local", lambda: jaxcovid.models.Target("gpu"))
-    overrides = {"train.precision": "bfloat16", "members.plain.tune": "block2"}
-    assert jaxcovid.train(images, tmp_path, TINY, overrides=overrides).accuracy > 0.9
-
-
 def test_predict_reports_bad_files_and_does_the_rest(run, tmp_path, call):
     good, bad = save(tmp_path / "in" / "good.png", picture(1)), tmp_path / "in" / "bad.png"
     bad.write_text("no")

@@ -23,6 +23,7 @@ SETTINGS = [
     "train.optimiser=sgd",
     "train.checkpoint_seconds=0",
 ]
+NO_CHECKPOINTS = "--set=train.checkpoint_seconds=1e6"
 
 
 def training(images, out, *more):
@@ -33,13 +34,13 @@ def devices(count):
     return {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(count)}
 
 
-def start_hosts(images, out, caches):
+def start_hosts(images, out, caches, *more):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address = f"127.0.0.1:{probe.getsockname()[1]}"
     flags = ("--coordinator", address, "--processes", 2, "--process")
     return [
         start(
-            *training(images, out, *flags, host),
+            *training(images, out, *flags, host, *more),
             JAXCOVID_CACHE=str(caches / str(host)),
             **devices(2),
         )
@@ -127,6 +128,19 @@ def test_two_hosts_survive_losing_one_and_give_the_losses_of_one_device(
     assert 30 <= decoded < 45, "a host decodes about half of the 60 images"
 
 
+def test_terminated_hosts_save_their_state_and_resume(undisturbed, images, tmp_path):
+    run = tmp_path / "run"
+    hosts = start_hosts(images, run, tmp_path, NO_CHECKPOINTS)
+    wait_for(hosts[0], run, "logs/plain/metrics.jsonl")
+    hosts[1].terminate()
+    messages = [host.communicate(timeout=120)[1] for host in hosts]
+    assert [host.returncode for host in hosts] == [143, 143], messages
+    assert any(run.glob("checkpoints/plain/orbax/[0-9]*"))
+    process = start(*training(images, run, NO_CHECKPOINTS), **devices(1))
+    assert "plain: resuming" in process.communicate()[1]
+    np.testing.assert_allclose(losses(run), losses(undisturbed), rtol=2e-4)
+
+
 def test_an_objective_that_compares_rows_ignores_the_devices(tmp_path):
     data = [class_folders(tmp_path / name, 8, first=first) for name, first in (("a", 0), ("b", 8))]
     member = "members={a={backbone='small_cnn', stage='block1'}}"
@@ -137,10 +151,12 @@ def test_an_objective_that_compares_rows_ignores_the_devices(tmp_path):
     np.testing.assert_allclose(losses(tmp_path / "4"), losses(tmp_path / "1"), rtol=1e-3)
 
 
-def test_a_checkpoint_resumes_on_another_device_count(undisturbed, images, tmp_path):
-    process = start(*training(images, tmp_path), **devices(1))
-    wait_for(process, tmp_path, "checkpoints/plain/orbax/[0-9]")
-    process.kill()
-    process.communicate()
-    command(*training(images, tmp_path), **devices(4))
+def test_a_terminated_run_resumes_on_another_device_count(undisturbed, images, tmp_path):
+    arguments = training(images, tmp_path, NO_CHECKPOINTS)
+    process = start(*arguments, **devices(1))
+    wait_for(process, tmp_path, "logs/plain/metrics.jsonl")
+    process.terminate()
+    assert "The same command resumes" in process.communicate()[1]
+    assert process.returncode == 143
+    assert "plain: resuming" in start(*arguments, **devices(4)).communicate()[1]
     np.testing.assert_allclose(losses(tmp_path), losses(undisturbed), rtol=2e-4)

@@ -143,7 +143,7 @@ def test_fits_spread_over_devices_give_the_results_of_one_at_a_time(patients, fi
 def test_stacked_fits_stop_fail_and_resume_each_for_itself(patients, tmp_path, monkeypatch):
     keys = {
         "train.schedule": "plateau",
-        "train.patience": 3,
+        "train.patience": 1,
         "train.epochs": 8,
         "train.average": 0.5,
     }

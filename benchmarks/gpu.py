@@ -1,0 +1,62 @@
+"""What to run first on a GPU: values and tests, then timings beside `torch.compile`."""
+
+from benchmarks import jobs, networks
+
+# A call ends within ten minutes.
+MINUTES = 9.5
+# The tests start processes of their own on the same card.
+SHARING = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+PEERS = {"PyTorch script": {}, "PyTorch script, torch.compile": {"compiled": True}}
+
+
+def values(session):
+    small = session.options.small
+    stages = {"resnet50": "layer1", "efficientnet_b0": "blocks.1", "inception_v3": "Mixed_5b"}
+    cases = [
+        {"case": f"{name}, {precision}", "backbone": name, "precision": precision}
+        | {"stage": stage if small else None}
+        for name, stage in stages.items()
+        for precision in ("float32", "bfloat16")
+    ]
+    session.measure("jaxcovid", None, "gpu.network", cases)
+    session.measure("jaxcovid", None, "gpu.integrals", [{"case": "fuzzy integrals"}])
+
+
+def tests(session):
+    files = ["accelerator/test_ops.py", "accelerator/test_job.py", "accelerator/test_memory.py"]
+    files += ["networks/test_heads.py", "fusion/test_integrals.py"]
+    cases = [{"case": name} for name in (files[:1] if session.options.small else files)]
+    session.measure("jaxcovid", None, "gpu.tests", cases, SHARING)
+
+
+def step(session):
+    shape, contenders = (
+        "2x32" if session.options.small else "128x224",
+        ("jaxcovid", "torch.compile"),
+    )
+    modes = ("stored",) if session.options.small else ("stored", "batch")
+    for mode in modes:
+        cases = networks.backbone_cases("resnet50", [shape], mode)
+        networks.each_contender(session, "training", cases, contenders)
+    if not session.options.small:
+        networks.each_contender(session, "head", [networks.HEAD], contenders)
+
+
+def job(session):
+    _beside_the_script(session, "pipelines.command", {"case": "default recipe, cold"})
+
+
+def study(session):
+    folds, seeds = (2, 1) if session.options.small else (5, 3)
+    case = {"case": f"{folds} folds x {seeds} seeds, cold", "folds": folds, "seeds": seeds}
+    _beside_the_script(session, "pipelines.study", case)
+
+
+def _beside_the_script(session, worker, case):
+    case |= jobs.data_of(session)
+    session.measure("jaxcovid", None, worker, [case], {})
+    for peer, options in PEERS.items():
+        session.measure(peer, "torch", "pytorch_job.timed", [case | options])
+
+
+PARTS = {f"gpu-{part.__name__}": part for part in (values, tests, step, job, study)}
