@@ -1,8 +1,11 @@
 """Settings for the tests and for the examples in docstrings."""
 
+import gc
 import os
 import tempfile
 
+import jax
+import pytest
 from hypothesis import settings
 
 import jaxcovid
@@ -16,3 +19,12 @@ if "JAXCOVID_TEST_CACHE" not in os.environ:
     os.environ["JAXCOVID_TEST_CACHE"] = _cache.name
 os.environ["JAXCOVID_CACHE"] = os.environ["JAXCOVID_TEST_CACHE"]
 jaxcovid.keep_compiled_programs()
+gc.set_threshold(200_000)  # as the command does: tracing makes many objects and few cycles
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    """Tiny jobs spend their time compiling. Tests of arithmetic keep XLA's optimiser."""
+    hasty = item.path.parent.name in ("tests", "pipeline", "evaluation")
+    jax.config.update("jax_disable_most_optimizations", hasty)
+    os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = str(hasty)

@@ -13,12 +13,12 @@ import jax
 import numpy as np
 
 from jaxcovid import backbones, data, models, training
+from jaxcovid.backbones import cnn
 from jaxcovid.inference.model import finish
 from jaxcovid.models import Target, starting_weights
 from jaxcovid.runtime import devices, memory
 from jaxcovid.training import loop, member_work
 
-PLATFORMS = {"gpu": "cuda", "tpu": "tpu"}
 # Larger outputs are stood in for by one number.
 FILLED_SIZE = 1 << 18
 
@@ -45,15 +45,16 @@ class Rehearsal(contextlib.ExitStack):
 
     Args:
         bytes_to_run: Of a `Lowered`, for a target whose memory is known.
+        platforms: What to lower for, as `jax.export` names it.
 
     Attributes:
         waits, epochs: How often a training loop read the result of the very last call that it sent,
             which leaves a device idle, and how many epochs it ran.
     """
 
-    def __init__(self, target, bytes_to_run=None):
+    def __init__(self, target, bytes_to_run=None, platforms=("cuda",)):
         super().__init__()
-        self.target, self.bytes_to_run = target, bytes_to_run
+        self.target, self.bytes_to_run, self.platforms = target, bytes_to_run, platforms
         self.programs, self.waits, self.epochs = [], 0, 0
         self._latest, self._rng = [], np.random.default_rng(0)
 
@@ -80,6 +81,7 @@ class Rehearsal(contextlib.ExitStack):
 
         for owner, name, value in (
             (backbones, "load", load),
+            (cnn, "initial_value", lambda _, shape, __: np.ones(shape, np.float32)),
             (Target, "local", lambda: self.target),
             (Target, "hasty", lambda _, function: self._stand_in(function.__name__, function)),
             (devices, "mapped", mapped),
@@ -101,9 +103,7 @@ class Rehearsal(contextlib.ExitStack):
             shapes = jax.eval_shape(lambda: arguments)
             leaves, structure = jax.tree.flatten(shapes)
             if (key := (structure, *((x.shape, x.dtype) for x in leaves))) not in known:
-                export = jax.export.export(
-                    jax.jit(function), platforms=[PLATFORMS[self.target.platform]]
-                )
+                export = jax.export.export(jax.jit(function), platforms=self.platforms)
                 known[key] = Lowered(name, export(*shapes), shapes, in_axes, donate)
                 self.programs.append(known[key])
             return known[key]

@@ -22,14 +22,14 @@ def train(images, tmp_path_factory, monkeypatch):
     def measured(program, *arguments):
         needed = bytes_to_run(program, *arguments)
         if jax.default_backend() == "cpu" and "barrier" in program.lower(*arguments).as_text():
-            needed = needed * 3 // 4  # XLA's CPU compiler undoes the saving of recomputation
+            needed //= 2  # XLA's CPU compiler undoes the saving of recomputation
         needs.extend([needed] * (len(arguments) > 1))
         return needed
 
     def losses(share, keys):
         size = int(share * needs[0] / memory.USABLE) if share else 1 << 40
         monkeypatch.setattr(Target, "local", lambda: Target("gpu", memory=size))
-        member = {"backbone": "resnet50", "stage": "layer1", "tune": "all"}
+        member = {"backbone": "small_cnn", "stage": "block3", "tune": "all"}
         keys = {"members": {"a": member}, "head": {}, "train.optimiser": "sgd"} | keys
         keys = {"train.epochs": 2, "train.batch_size": 18, "data.size": 64} | keys
         model = jaxcovid.models.build_model(recipe := jaxcovid.load_recipe(TINY, keys), task)

@@ -9,15 +9,16 @@ from jaxcovid.models import Target
 from tests.helpers import TINY
 
 
-@pytest.mark.parametrize("platform", ["gpu", "tpu"])
-@pytest.mark.parametrize("name", jaxcovid.recipes())
-def test_each_recipe_lowers(name, platform, images, own_cache):
+# A TPU's programs differ from a GPU's only in max pooling, which `fast` has.
+@pytest.mark.parametrize(
+    ("name", "target"), [*((name, "gpu") for name in jaxcovid.recipes()), ("fast", "tpu")]
+)
+def test_each_recipe_lowers_for_cuda_and_tpu(name, target, images, own_cache):
     recipe = jaxcovid.load_recipe(name, {"train.epochs": 1})
-    with Rehearsal(Target(platform)) as rehearsal:
+    with Rehearsal(Target(target), platforms=("cuda", "tpu")) as rehearsal:
         train_and_predict(images, recipe, images=4)
     assert {"steps", "end_epoch"} <= {own.name for own in rehearsal.programs if own.calls}
-    for own in rehearsal.programs:
-        assert own.exported.platforms == ({"gpu": "cuda", "tpu": "tpu"}[platform],)
+    assert {own.exported.platforms for own in rehearsal.programs} == {("cuda", "tpu")}
 
 
 @pytest.mark.parametrize(("patience", "most"), [(0, 1), (1, 5)])

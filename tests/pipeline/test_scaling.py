@@ -105,16 +105,24 @@ def test_four_devices_give_the_losses_of_one(undisturbed, images, tmp_path):
     np.testing.assert_allclose(probabilities(predicted), probabilities(stored), atol=1e-4)
 
 
-def test_two_hosts_survive_losing_one_and_give_the_losses_of_one_device(
+def test_two_hosts_survive_a_signal_and_a_kill_and_give_the_losses_of_one_device(
     undisturbed, images, tmp_path
 ):
     run = tmp_path / "run"
+    hosts = start_hosts(images, run, tmp_path, NO_CHECKPOINTS)
+    wait_for(hosts[0], run, "logs/mobile/metrics.jsonl")
+    hosts[1].terminate()
+    messages = [host.communicate(timeout=120)[1] for host in hosts]
+    assert [host.returncode for host in hosts] == [143, 143], messages
+
     leader, other = start_hosts(images, run, tmp_path)
     wait_for(leader, run, "checkpoints/plain/orbax/[0-9]")
     other.kill()
     other.communicate()
     # The second is JAX's own message, for a host that is lost while a checkpoint is written.
-    assert re.search("Lost contact|another task died", leader.communicate(timeout=120)[1])
+    messages = leader.communicate(timeout=120)[1]
+    assert re.search("Lost contact|another task died", messages)
+    assert re.search("mobile(: resuming in epoch| is already trained)", messages)
     assert leader.returncode != 0
 
     outputs = [host.communicate(timeout=300) for host in start_hosts(images, run, tmp_path)]
@@ -126,19 +134,6 @@ def test_two_hosts_survive_losing_one_and_give_the_losses_of_one_device(
         int(path.suffixes[0][1:]) for path in (tmp_path / "1").glob("arrays/pixels*/*.rows")
     )
     assert 30 <= decoded < 45, "a host decodes about half of the 60 images"
-
-
-def test_terminated_hosts_save_their_state_and_resume(undisturbed, images, tmp_path):
-    run = tmp_path / "run"
-    hosts = start_hosts(images, run, tmp_path, NO_CHECKPOINTS)
-    wait_for(hosts[0], run, "logs/plain/metrics.jsonl")
-    hosts[1].terminate()
-    messages = [host.communicate(timeout=120)[1] for host in hosts]
-    assert [host.returncode for host in hosts] == [143, 143], messages
-    assert any(run.glob("checkpoints/plain/orbax/[0-9]*"))
-    process = start(*training(images, run, NO_CHECKPOINTS), **devices(1))
-    assert "plain: resuming" in process.communicate()[1]
-    np.testing.assert_allclose(losses(run), losses(undisturbed), rtol=2e-4)
 
 
 def test_an_objective_that_compares_rows_ignores_the_devices(tmp_path):
