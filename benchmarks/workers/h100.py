@@ -47,7 +47,8 @@ def programs(case):
         return compiled[id(program)]
 
     target = Target("gpu", memory=int(SHARE_OF_CARD * case["card_gb"] * 1e9))
-    keys = {"train.epochs": 3} | case.get("keys", {})
+    # A checkpoint would fall due while a program compiles, and the host waits for each.
+    keys = {"train.epochs": 3, "train.checkpoint_seconds": 1e6} | case.get("keys", {})
     with Rehearsal(target, lambda program: memory.bytes_in(compile_once(program))) as rehearsal:
         if "study" in case:
             out = SCRATCH / case["case"]

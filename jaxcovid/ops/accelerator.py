@@ -66,10 +66,11 @@ def pool_by_areas(x: jax.Array, rows: np.ndarray, columns: np.ndarray) -> jax.Ar
     """
     if max(len(rows), len(columns)) > BFLOAT16_MAX_CELLS or x.dtype != jnp.bfloat16:
         x = x.astype(jnp.float32)
-    areas = jnp.kron(rows, columns).astype(x.dtype)
+    # One product for all images would put the channels first, which XLA's tiling can fail to undo.
+    areas = jnp.tile(jnp.kron(rows, columns).astype(x.dtype), (len(x), 1, 1))
     flat = x.reshape(len(x), -1, x.shape[-1])
     sums = jnp.einsum(
-        "gp,bpc->bgc", areas, flat, precision="highest", preferred_element_type=jnp.float32
+        "bgp,bpc->bgc", areas, flat, precision="highest", preferred_element_type=jnp.float32
     )
     return (sums / flat.shape[1]).reshape(len(x), len(rows), len(columns), -1)
 
