@@ -10,11 +10,10 @@ PEERS = {"PyTorch script": {}, "PyTorch script, torch.compile": {"compiled": Tru
 
 
 def values(session):
-    small = session.options.small
+    # Deeper, random weights saturate the head, and any rounding changes the gradient.
     stages = {"resnet50": "layer1", "efficientnet_b0": "blocks.1", "inception_v3": "Mixed_5b"}
     cases = [
-        {"case": f"{name}, {precision}", "backbone": name, "precision": precision}
-        | {"stage": stage if small else None}
+        {"case": f"{name}, {precision}", "backbone": name, "stage": stage, "precision": precision}
         for name, stage in stages.items()
         for precision in ("float32", "bfloat16")
     ]

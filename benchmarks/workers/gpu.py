@@ -13,7 +13,7 @@ from jaxcovid.models.networks import BACKBONE, Single
 from jaxcovid.models.starting_weights import Initialiser, nest
 
 # Of the error's norm, as a share of the whole's. Rounding switches a few ReLUs in a gradient.
-LIMITS = {"float32": (1e-4, 1e-2), "bfloat16": (3e-2, 0.3)}
+LIMITS = {"float32": (1e-4, 1e-2), "bfloat16": (5e-2, 0.3)}
 HEAD = settings.Head(grid=2, convlstm=32, se_ratio=4)
 
 

@@ -171,7 +171,7 @@ def write_images(folder, count, side, suffix):
 
     def write(number):
         noise = Image.fromarray(np.random.default_rng(number).integers(0, 256, (40, 40), np.uint8))
-        path = folder / f"class{number % 3}" / f"{number}.{suffix}"
+        path = folder / ("COVID", "Normal", "Viral Pneumonia")[number % 3] / f"{number}.{suffix}"
         path.parent.mkdir(parents=True, exist_ok=True)
         Image.blend(
             bases[number % 3], noise.resize((side, side), Image.Resampling.NEAREST), 0.3
