@@ -36,8 +36,8 @@ def small_card():
     large = {"members": {"vgg19": {"backbone": "vgg19"}}, "data.size": 1024}
     return {name: {"recipe": name, "predict": 128} for name in RECIPES.split()} | {
         "VGG19 at 1,024 pixels": {"recipe": "fast", "keys": large, "predict": 128},
-        "ResNet-50 at 384, stored statistics": tuned(
-            "resnet50", "stored", 128, **{"data.size": 384}
+        "ResNet-50 at 512, stored statistics": tuned(
+            "resnet50", "stored", 128, **{"data.size": 512}
         ),
         "ResNet-50 at 384, batch statistics": tuned("resnet50", "batch", 128, **{"data.size": 384}),
     }
