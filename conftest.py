@@ -25,6 +25,6 @@ gc.set_threshold(200_000)  # as the command does: tracing makes many objects and
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item):
     """Tiny jobs spend their time compiling. Tests of arithmetic keep XLA's optimiser."""
-    hasty = item.path.parent.name in ("tests", "pipeline", "evaluation")
+    hasty = item.path.parent.name not in ("networks", "fusion") and item.path.name != "test_ops.py"
     jax.config.update("jax_disable_most_optimizations", hasty)
     os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = str(hasty)
