@@ -6,6 +6,7 @@ from benchmarks import jobs, networks
 MINUTES = 9.5
 # The tests start processes of their own on the same card.
 SHARING = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+CONTENDERS = ("jaxcovid", "torch.compile")
 PEERS = {"PyTorch script": {}, "PyTorch script, torch.compile": {"compiled": True}}
 
 
@@ -29,16 +30,12 @@ def tests(session):
 
 
 def step(session):
-    shape, contenders = (
-        "2x32" if session.options.small else "128x224",
-        ("jaxcovid", "torch.compile"),
-    )
-    modes = ("stored",) if session.options.small else ("stored", "batch")
-    for mode in modes:
-        cases = networks.backbone_cases("resnet50", [shape], mode)
-        networks.each_contender(session, "training", cases, contenders)
-    if not session.options.small:
-        networks.each_contender(session, "head", [networks.HEAD], contenders)
+    small = session.options.small
+    for mode in ("stored",) if small else ("stored", "batch"):
+        cases = networks.backbone_cases("resnet50", ["2x32" if small else "128x224"], mode)
+        networks.each_contender(session, "training", cases, CONTENDERS)
+    if not small:
+        networks.each_contender(session, "head", [networks.HEAD], CONTENDERS)
 
 
 def job(session):

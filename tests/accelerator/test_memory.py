@@ -15,7 +15,7 @@ from tests.helpers import TINY
 
 
 @pytest.fixture
-def train(images, tmp_path_factory, monkeypatch):
+def train(images, monkeypatch):
     """The losses of a tuned member, on a device with this share of what its step needs."""
     needs, bytes_to_run = [], memory.bytes_to_run
 

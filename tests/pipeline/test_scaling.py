@@ -153,5 +153,7 @@ def test_a_terminated_run_resumes_on_another_device_count(undisturbed, images, t
     process.terminate()
     assert "The same command resumes" in process.communicate()[1]
     assert process.returncode == 143
-    assert "plain: resuming" in start(*arguments, **devices(4)).communicate()[1]
+    process = start(*arguments, **devices(4))
+    assert "plain: resuming" in process.communicate()[1]
+    assert process.returncode == 0
     np.testing.assert_allclose(losses(tmp_path), losses(undisturbed), rtol=2e-4)
